@@ -1,0 +1,78 @@
+"""A kernel on its way from the disk cache or a worker."""
+
+import os
+import sys
+import threading
+import time
+
+from ..errors import CompileError
+from ..graph.spec import Spec
+from .cache import Entry, disk_cache, symbol_for
+from .pool import KernelRequest, pool
+from .target import Target
+from .worker import Failure, Stage
+
+_PROGRESS_AFTER_SECONDS = 1.0
+
+
+class Build:
+    """Starts at once, and finishes in the background. `backend` names the backend's class."""
+
+    def __init__(self, spec: Spec, target: Target, backend: str, label: str) -> None:
+        self.symbol = symbol_for(spec, target, backend)
+        self._request = KernelRequest(target, self.symbol, spec, label, self._deliver)
+        self._cache = disk_cache()
+        self._result: bytes | Failure | CompileError | None = None
+        entry = self._cache.read(self.symbol)
+        self.from_disk = entry is not None
+        if entry is None:
+            self._start()
+        elif entry.failure is None:
+            self._result = entry.module
+        else:
+            self._result = Failure(Stage(*entry.failure[:3]), entry.failure[3], transient=False)
+
+    def _start(self) -> None:
+        self._result, self._finished, self._process = None, threading.Event(), os.getpid()
+        pool.request(self._request)
+
+    def _deliver(self, symbols: list[str], result: bytes | Failure) -> None:
+        try:
+            if isinstance(result, bytes):
+                self._cache.write(self.symbol, Entry(symbols, result))
+            elif not result.transient:
+                self._cache.write(self.symbol, Entry(symbols, b"", [*result.stage, result.details]))
+        finally:
+            self._result = result
+            self._finished.set()
+
+    @property
+    def done(self) -> bool:
+        return self._result is not None
+
+    def module(self) -> bytes:
+        """Waits for the module that holds the kernel. After a transient error, the next call retries."""
+        lost_in_fork = self._result is None and self._process != os.getpid()
+        if lost_in_fork or (isinstance(self._result, CompileError) and self._result.transient):
+            self._start()
+        if self._result is None:
+            self._wait()
+        if isinstance(self._result, Failure):
+            self._result = self._result.as_error(f"The kernel for {self._request.label}")
+        if isinstance(self._result, CompileError):
+            raise self._result.with_traceback(None)
+        assert self._result is not None
+        return self._result
+
+    def _wait(self) -> None:
+        pool.hurry()
+        start, shown = time.monotonic(), False
+        try:
+            while not self._finished.wait(0.1):
+                if time.monotonic() - start > _PROGRESS_AFTER_SECONDS and sys.stderr and sys.stderr.isatty():
+                    shown = True
+                    text = f"eager_iree: compiling {self._request.label}; {pool.outstanding} kernels to go"
+                    print(f"\r\033[K{text} ({time.monotonic() - start:.0f} s)", end="", file=sys.stderr, flush=True)
+        finally:
+            if shown:
+                print("\r\033[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,7 @@
+"""Sizes that are compiled into kernels, and that the runtime must know to launch them."""
+
+PANEL = 64
+TILE_ROWS = 6
+THIN_ROWS = 2
+GPU_WORKGROUP = 64
+STACK_BYTES = 1 << 20

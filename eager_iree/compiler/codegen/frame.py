@@ -1,0 +1,78 @@
+"""What every kernel starts with: its bindings, its scalars, and its share of the work.
+
+The last binding holds the launch's scalars, one 64-bit word each, followed by three tile sizes.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ...graph.spec import Spec
+from .builder import Builder, Memory, Register, Registers, product, unravel
+from .constants import GPU_WORKGROUP
+from .program import Program
+
+# bfloat16 travels as its bits: few targets load it, and none of ours computes in it.
+STORAGE_TYPES = {"i1": "i8", "ui8": "i8", "si8": "i8", "si16": "i16", "si32": "i32", "si64": "i64"}
+STORAGE_TYPES |= {"f16": "f16", "bf16": "i16", "f32": "f32", "f64": "f64"}
+
+
+class Machine(NamedTuple):
+    """`vector_bytes` is 0 on a GPU, where each thread computes scalars."""
+
+    vector_bytes: int
+    registers: int
+    has_f64: bool
+
+    @property
+    def is_gpu(self) -> bool:
+        return not self.vector_bytes
+
+
+Range = tuple[Register, Register]
+
+
+class Frame:
+    def __init__(self, spec: Spec, program: Program, machine: Machine, layout: str) -> None:
+        self.spec, self.program, self.machine = spec, program, machine
+        self.builder = b = Builder()
+        elements = [STORAGE_TYPES[binding.dtype] for binding in spec.bindings] + ["i64"]
+        *self.bindings, self._words = (self._bind(i, element, layout) for i, element in enumerate(elements))
+        words = [b.index(b.load(self._words, i)) for i in range(spec.geometry_length)]
+        geometry = spec.geometry(words)
+        self.sizes: list[Register] = list(geometry.sizes)  # type: ignore[arg-type]
+        self.accesses: list[tuple[Register, list[Register]]] = geometry.accesses  # type: ignore[assignment]
+        self.values = [self._value(spec.geometry_length + i, dtype) for i, dtype in enumerate(spec.value_dtypes)]
+
+    def _bind(self, number: int, element: str, layout: str) -> Memory:
+        b = self.builder
+        type_ = f"memref<?x{element}, #hal.descriptor_type<storage_buffer>>"
+        # Only the type needs a length: the scheduler has kept every access within its storage.
+        length = b.const((1 << 31) - 1 if self.machine.is_gpu else 1 << 56)
+        text = f"hal.interface.binding.subspan layout({layout}) binding({number}) : {type_}{{{length}}}"
+        return Memory(b.define(text, element).name, type_, element)
+
+    def _value(self, position: int, dtype: str) -> Register:
+        word = self.builder.load(self._words, position)
+        if dtype == "i1":
+            return self.builder.compare("ne", word, 0)
+        if dtype.endswith("32"):
+            word = word.cast("arith.trunci", "i32")
+        return word.cast("arith.bitcast", dtype) if dtype.startswith("f") else word
+
+    def tile(self, extents: Registers) -> list[Range]:
+        """This workgroup's range along each of three extents, slowest first."""
+        b = self.builder
+        first = self.spec.geometry_length + len(self.values)
+        sizes = [b.index(b.load(self._words, first + i)) for i in range(3)]
+        counts = [extent.ceil_div(size) for extent, size in zip(extents, sizes)]
+        group = unravel(b.define("hal.interface.workgroup.id[0] : index", "index"), counts)
+        starts = [number * size for number, size in zip(group, sizes)]
+        return [(start, (start + size).min(extent)) for start, size, extent in zip(starts, sizes, extents)]
+
+    def for_each_thread(self, sizes: Registers, body: Callable[[list[Register]], None]) -> None:
+        """Spreads the points of `sizes` over a GPU's threads, however many were launched."""
+        b = self.builder
+        group = b.define("hal.interface.workgroup.id[0] : index", "index")
+        groups = b.define("hal.interface.workgroup.count[0] : index", "index")
+        first = group * GPU_WORKGROUP + b.define("gpu.thread_id x", "index")
+        b.loop(first, product(sizes), groups * GPU_WORKGROUP, lambda i: body(unravel(i, sizes)))

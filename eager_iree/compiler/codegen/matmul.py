@@ -1,0 +1,380 @@
+"""The matrix product, with the kernel's elementwise tail applied to each tile as it is finished.
+
+The right operand is packed a panel at a time into a block that stays in the L2 cache, while the next
+block is prefetched; the left one is read where it lies. Packing gathers through any strides, which is
+how convolutions and their gradients run here without an im2col buffer.
+"""
+
+from collections.abc import Callable
+
+from .builder import Memory, Register, Registers, dot, product, unravel
+from .constants import PANEL, THIN_ROWS, TILE_ROWS
+from .frame import Frame, Range
+from .point import Point, from_bfloat, uniform_instructions
+
+_BLOCK_BYTES = 3072  # of one column of a packed block
+_BLOCK_ROWS = 85 * TILE_ROWS
+_THIN_COLUMNS = 8192
+_THIN_DEPTH = 8
+_PREFETCH_EVERY = 16
+
+
+def emit(frame: Frame) -> None:
+    (_GpuProduct if frame.machine.is_gpu else _CpuProduct)(frame).emit()
+
+
+class _Product:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.b, spec = frame, frame.builder, frame.spec
+        ends = [sum(spec.ranks[: i + 1]) for i in range(4)]
+        self.batch, self.m, self.n, self.k = (slice(end - rank, end) for end, rank in zip(ends, spec.ranks))
+        self.rows, self.columns, self.depth = (product(frame.sizes[dims]) for dims in (self.m, self.n, self.k))
+        loads = [node for node in spec.nodes if node.op == "load"][:2]
+        self.left, self.right = (frame.bindings[node.attr[0]] for node in loads)
+        self.operand_dtype = loads[0].dtype
+        self.result = next(i for i, found in enumerate(frame.program.instructions) if found.op == "matmul")
+        self.element = frame.program.instructions[self.result].type
+
+    def widen(self, value: Register) -> Register:
+        if self.operand_dtype == "bf16":
+            return from_bfloat(value)
+        return value.cast("arith.extf", "f32") if self.operand_dtype == "f16" else value
+
+    def offset(self, access: int, dims: slice, flat: Register) -> Register:
+        """How far an operand moves for a flat index over one group of dimensions."""
+        return dot(unravel(flat, self.frame.sizes[dims]), self.frame.accesses[access][1][dims])
+
+
+class _GpuProduct(_Product):
+    def emit(self) -> None:
+        frame, b = self.frame, self.b
+
+        def element(coordinates: list[Register]) -> None:
+            point = Point(frame, coordinates)
+            starts = [start + dot(coordinates, strides) for start, strides in frame.accesses[:2]]
+
+            def step(k: Register, total: Register) -> Registers:
+                left, right = (
+                    self.widen(b.load(memory, start + self.offset(access, self.k, k)))
+                    for access, (memory, start) in enumerate(zip((self.left, self.right), starts))
+                )
+                return [b.fma(left, right, total)]
+
+            (point.known[self.result],) = b.loop(0, self.depth, 1, step, [b.const(0, self.element)])
+            point.finish(frame.spec.stores)
+
+        frame.for_each_thread(frame.sizes[: self.k.start], element)
+
+
+class _CpuProduct(_Product):
+    def __init__(self, frame: Frame) -> None:
+        super().__init__(frame)
+        size = 8 if self.element == "f64" else 4
+        self.lanes = frame.machine.vector_bytes // size
+        # Accumulators fill three quarters of the registers.
+        self.vectors = frame.machine.registers // 8
+        self.width = self.lanes * self.vectors
+        self.block_depth = _BLOCK_BYTES // size
+        self.line = 64 // size
+        self.mode = frame.spec.accesses[1].step
+        self.packed = self.b.stack(self.block_depth * PANEL, self.element)
+        self.sums = self.b.stack(_BLOCK_ROWS * PANEL, self.element)
+        self.tables = [self.b.stack(self.block_depth, "i64") for _ in range(2 * (self.mode == "any"))]
+        self.zero = self.b.const(0, self.element, self.lanes)
+        self.left_step, self.right_step = (strides[-1] for _, strides in frame.accesses[:2])
+        self.column_step = frame.accesses[1][1][self.n.stop - 1]
+
+    def emit(self) -> None:
+        frame, b = self.frame, self.b
+        batch_sizes = frame.sizes[self.batch]
+        batches, rows, columns = frame.tile([product(batch_sizes), self.rows, self.columns])
+
+        def one_batch(number: Register) -> None:
+            self.coordinates = unravel(number, batch_sizes)
+            self.left_start, self.right_start = (
+                start + dot(self.coordinates, strides) for start, strides in frame.accesses[:2]
+            )
+            if self.mode == "any":
+                self._blocked(rows, columns)
+                return
+            thin = self.rows < THIN_ROWS + 1
+            if self.mode == "across":
+                thin = thin & self.left_step.eq(1)
+            b.branch(thin, lambda: self._thin(rows, columns), lambda: self._blocked(rows, columns))
+
+        b.loop(*batches, 1, one_batch)
+
+    def _chunks(self, extent: Range, size: int | Register, body: Callable[[Register, Register], None]) -> None:
+        self.b.loop(*extent, size, lambda start: body(start, (start + size).min(extent[1])))
+
+    def _finish_row(self, row: Register, columns: Range, at: Register) -> None:
+        """Applies the tail to the sums of one row, which start at `at`, and stores the results."""
+        b, zero = self.b, self.b.const(0)
+        # Every access but the operands steps through a group of dimensions as through its last one.
+        before = [zero] * (self.m.stop - self.m.start - 1)
+        lane_dim = self.n.stop - 1
+        line = Point(self.frame, [*self.coordinates, *before, row, *before, zero], lane_dim, self.lanes)
+        line.compute(uniform_instructions(self.frame))
+
+        def vector(column: Register, mask: Register | None) -> None:
+            point = line.at(lane_dim, [column], mask)
+            point.known[self.result] = b.load(self.sums, at + column - columns[0], self.lanes)
+            point.finish(self.frame.spec.stores)
+
+        # Masked stores are slow without mask registers.
+        b.lane_loop(*columns, self.lanes, vector, peel=self.frame.machine.vector_bytes < 64)
+
+    def _thin(self, rows: Range, columns: Range) -> None:
+        """A few rows are bound by the speed of reading the right operand, so it is not packed."""
+
+        def block(start: Register, stop: Register) -> None:
+            def row(number: Register) -> None:
+                left = self.left_start + self.offset(0, self.m, number)
+                (self._dots if self.mode == "across" else self._scaled_rows)(left, (start, stop))
+                self._finish_row(number, (start, stop), self.b.const(0))
+
+            self.b.loop(*rows, 1, row)
+
+        # Blocks small enough that a second row finds them in the cache.
+        size = self.b.const(PANEL if self.mode == "across" else _THIN_COLUMNS)
+        self._chunks(columns, size, block)
+
+    def _dots(self, left: Register, columns: Range) -> None:
+        b = self.b
+
+        def group(first: Register) -> None:
+            numbers = [(first + i).min(columns[1] - 1) for i in range(_THIN_DEPTH)]
+            starts = [self.right_start + number * self.column_step for number in numbers]
+
+            def step(k: Register, mask: Register | None, *totals: Register) -> Registers:
+                vector = self.widen(b.load(self.left, left + k, self.lanes, mask))
+                loaded = (self.widen(b.load(self.right, start + k, self.lanes, mask)) for start in starts)
+                for start in starts:
+                    b.prefetch(self.right, start + k + self.column_step * _THIN_DEPTH)
+                return [b.fma(vector, other, total) for other, total in zip(loaded, totals)]
+
+            totals = b.lane_loop(0, self.depth, self.lanes, step, [self.zero] * _THIN_DEPTH)
+            for i, total in enumerate(totals):
+                b.store(self.sums, first + i - columns[0], b.fold_lanes(total, lambda x, y: b.op("arith.addf", x, y)))
+
+        b.loop(*columns, _THIN_DEPTH, group)
+
+    def _scaled_rows(self, left: Register, columns: Range) -> None:
+        b, count = self.b, columns[1] - columns[0]
+        b.loop(0, count, self.lanes, lambda i: b.store(self.sums, i, self.zero))
+
+        def add_rows(first: Register, depth: int) -> None:
+            scales = [self.widen(b.load(self.left, left + (first + i) * self.left_step)) for i in range(depth)]
+            starts = [self.right_start + (first + i) * self.right_step + columns[0] for i in range(depth)]
+
+            def step(i: Register, mask: Register | None) -> None:
+                total = self.zero
+                for scale, start in zip(scales, starts):
+                    total = b.fma(scale, self.widen(b.load(self.right, start + i, self.lanes, mask)), total)
+                    b.prefetch(self.right, start + i + self.right_step * depth)
+                b.store(self.sums, i, b.op("arith.addf", total, b.load(self.sums, i, self.lanes)))
+
+            b.lane_loop(0, count, self.lanes, step, peel=False)
+
+        whole = self.depth - self.depth % _THIN_DEPTH
+        b.loop(0, whole, _THIN_DEPTH, lambda k: add_rows(k, _THIN_DEPTH))
+        b.loop(whole, self.depth, 1, lambda k: add_rows(k, 1))
+
+    def _blocked(self, rows: Range, columns: Range) -> None:
+        b = self.b
+        # Equal blocks, of whole vectors, so that no short block is left over.
+        depth = self.depth.ceil_div(self.depth.ceil_div(self.block_depth)).ceil_div(self.lanes) * self.lanes
+
+        def block(block_rows: Range, panel: Range, depths: Range) -> None:
+            pack = {"unit": self._copy, "across": self._transpose, "any": self._gather}[self.mode]
+            pack(panel, depths)
+            ahead = self._next_block(panel, depths)
+
+            def tile(first: Register, stop: Register) -> None:
+                at = (first - block_rows[0]) * PANEL
+                self._tile((first, stop), panel, depths, at, ahead((first - block_rows[0]) // TILE_ROWS))
+
+                def finish() -> None:
+                    b.loop(first, stop, 1, lambda row: self._finish_row(row, panel, at + (row - first) * PANEL))
+
+                b.branch(depths[1].eq(self.depth), finish)
+
+            self._chunks(block_rows, TILE_ROWS, tile)
+
+        def panel(block_rows: Range, panel_columns: Range) -> None:
+            self._chunks((b.const(0), self.depth), depth, lambda *ks: block(block_rows, panel_columns, ks))  # type: ignore[arg-type]
+
+        def row_block(*block_rows: Register) -> None:
+            self._chunks(columns, PANEL, lambda *ns: panel(block_rows, ns))  # type: ignore[arg-type]
+
+        self._chunks(rows, _BLOCK_ROWS, row_block)
+
+    def _slot(self, k: Register, column: Register) -> Register:
+        """Where an element of the block lies once packed: [strip of columns][k][column]."""
+        return (column // self.width * self.block_depth + k) * self.width + column % self.width
+
+    def _copy(self, panel: Range, depths: Range) -> None:
+        b, count = self.b, panel[1] - panel[0]
+
+        def row(k: Register) -> None:
+            start = self.right_start + k * self.right_step + panel[0]
+
+            def vector(i: Register, mask: Register | None) -> None:
+                value = self.widen(b.load(self.right, start + i, self.lanes, mask))
+                b.store(self.packed, self._slot(k - depths[0], i), value)
+
+            b.lane_loop(0, count, self.lanes, vector)
+
+        b.loop(*depths, 1, row)
+
+    def _transpose(self, panel: Range, depths: Range) -> None:
+        b, lanes = self.b, self.lanes
+
+        def strip(first: Register) -> None:
+            starts = [self.right_start + (first + i).min(panel[1] - 1) * self.column_step for i in range(lanes)]
+
+            def square(k: Register, mask: Register | None) -> None:
+                vectors = [self.widen(b.load(self.right, start + k, lanes, mask)) for start in starts]
+                for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+                    low = [j + lanes - bit if j & bit else j for j in range(lanes)]
+                    high = [j + lanes if j & bit else j + bit for j in range(lanes)]
+                    for i in (i for i in range(lanes) if not i & bit):
+                        pair = vectors[i], vectors[i + bit]
+                        vectors[i], vectors[i + bit] = b.shuffle(*pair, low), b.shuffle(*pair, high)
+                at = self._slot(k - depths[0], first - panel[0])
+                for i, vector in enumerate(vectors):
+                    b.store(self.packed, at + i * self.width, vector)
+
+            b.lane_loop(*depths, lanes, square, peel=False)
+
+        b.loop(*panel, lanes, strip)
+
+    def _fill_tables(self, depths: Range) -> None:
+        """Lists each operand's offset for every k of the block, counting instead of dividing."""
+        b, sizes = self.b, self.frame.sizes[self.k]
+
+        def entry(k: Register, *counters: Register) -> Registers:
+            for table, (_, strides) in zip(self.tables, self.frame.accesses):
+                b.store(table, k, dot(counters, strides[self.k]).cast("arith.index_cast", "i64"))
+            following, carry = [], b.const(1)
+            for counter, size in zip(reversed(counters), reversed(sizes)):
+                wraps = (counter + carry).eq(size)
+                following.append(b.select(wraps, b.const(0), counter + carry))
+                carry = b.select(wraps, b.const(1), 0)
+            return following[::-1]
+
+        b.loop(0, depths[1] - depths[0], 1, entry, unravel(depths[0], sizes))
+
+    def _gather(self, panel: Range, depths: Range) -> None:
+        b, lanes = self.b, self.lanes
+        self._fill_tables(depths)
+
+        def wide(values: Registers) -> list[Register]:
+            return [b.spread(value.cast("arith.index_cast", "i64"), lanes) for value in values]
+
+        def strip(first: Register) -> None:
+            start, last = wide([first, panel[1] - 1])
+            coordinates = unravel((b.iota(lanes) + start).min(last), wide(self.frame.sizes[self.n]))
+            offsets = dot(coordinates, wide(self.frame.accesses[1][1][self.n]))
+            lead = b.lane(offsets, 0)
+            matches = (offsets - b.iota(lanes)).eq(lead).cast("arith.extui", "i8")
+            contiguous = b.fold_lanes(matches, Register.__and__).eq(1)
+            slot = self._slot(b.const(0), first - panel[0])
+
+            def fill(read: Callable[[Register], Register]) -> None:
+                def one(k: Register) -> None:
+                    value = read(self.right_start + b.index(b.load(self.tables[1], k)))
+                    b.store(self.packed, slot + k * self.width, self.widen(value))
+
+                b.loop(0, depths[1] - depths[0], 1, one)
+
+            b.branch(
+                contiguous,
+                lambda: fill(lambda at: b.load(self.right, at + b.index(lead), lanes)),
+                lambda: fill(lambda at: b.gather(self.right, at, offsets, None)),
+            )
+
+        b.loop(*panel, lanes, strip)
+
+    def _next_block(self, panel: Range, depths: Range) -> Callable[[Register], Callable[[Register], None]]:
+        """Spreads prefetches of the block that is packed next over this block's tiles and their steps."""
+        b = self.b
+        if self.mode == "any":
+            return lambda tile: lambda k: None
+        wraps = depths[1].eq(self.depth)
+        column, k = b.select(wraps, panel[1], panel[0]), b.select(wraps, b.const(0), depths[1])
+        start = self.right_start + column * self.column_step + k * self.right_step
+        count = depths[1] - depths[0]
+        per_step = PANEL // self.line
+
+        def for_tile(tile: Register) -> Callable[[Register], None]:
+            number = tile.min(_PREFETCH_EVERY - 1)
+            if self.mode == "across":
+                first = start + number * (PANEL // _PREFETCH_EVERY) * self.column_step
+                lines = [(i // (per_step // 4), i % (per_step // 4)) for i in range(per_step)]
+                origins = [first + self.column_step * row + part * self.line for row, part in lines]
+                step = b.const(1)
+            else:
+                first = start + number * count.ceil_div(_PREFETCH_EVERY) * self.right_step
+                origins = [first + i * self.line for i in range(per_step)]
+                step = self.right_step
+
+            def prefetch(k: Register) -> None:
+                moved = k if self.mode == "across" else k // _PREFETCH_EVERY * step
+                for origin in origins:
+                    b.prefetch(self.right, origin + moved)
+
+            return prefetch
+
+        return for_tile
+
+    def _tile(
+        self, rows: Range, panel: Range, depths: Range, at: Register, prefetch: Callable[[Register], None]
+    ) -> None:
+        """Adds one block's share to the sums of a tile of rows. Rows past the end repeat the last."""
+        b, count = self.b, depths[1] - depths[0]
+        numbers = [(rows[0] + i).min(rows[1] - 1) for i in range(TILE_ROWS)]
+        starts = [self.left_start + self.offset(0, self.m, number) for number in numbers]
+
+        def multiply(column: Register, vectors: int) -> None:
+            slot = self._slot(b.const(0), column)
+
+            def step(k: Register, *totals: Register) -> Registers:
+                moved = b.index(b.load(self.tables[0], k)) if self.tables else (depths[0] + k) * self.left_step
+                loaded = [
+                    b.load(self.packed, slot + k * self.width + v * self.lanes, self.lanes) for v in range(vectors)
+                ]
+                updated = []
+                for i, start in enumerate(starts):
+                    scale = b.spread(self.widen(b.load(self.left, start + moved)), self.lanes)
+                    updated += [b.fma(scale, vector, totals[i * vectors + v]) for v, vector in enumerate(loaded)]
+                return updated
+
+            def run(first: Register, *totals: Register) -> Registers:
+                prefetch(first)
+                return b.loop(first, (first + _PREFETCH_EVERY).min(count), 1, step, totals)
+
+            totals = b.loop(0, count, _PREFETCH_EVERY, run, [self.zero] * (TILE_ROWS * vectors))
+            self._accumulate(self.sums, totals, vectors, at + column, depths[0].eq(0))
+
+        def strip(column: Register) -> None:
+            def choose(vectors: int) -> None:
+                if vectors == 1:
+                    multiply(column, 1)
+                    return
+                needed = b.const((vectors - 1) * self.lanes) < panel[1] - panel[0] - column
+                b.branch(needed, lambda: multiply(column, vectors), lambda: choose(vectors - 1))
+
+            choose(self.vectors)
+
+        b.loop(0, panel[1] - panel[0], self.width, strip)
+
+    def _accumulate(self, sums: Memory, totals: Registers, vectors: int, at: Register, first: Register) -> None:
+        b = self.b
+        places = [at + (i // vectors * PANEL + i % vectors * self.lanes) for i in range(len(totals))]
+
+        def store(add: bool) -> None:
+            for place, total in zip(places, totals):
+                b.store(sums, place, b.op("arith.addf", total, b.load(sums, place, self.lanes)) if add else total)
+
+        b.branch(first, lambda: store(False), lambda: store(True))

@@ -1,0 +1,23 @@
+"""What a worker can be asked to do. Each job takes `announce` first."""
+
+from collections.abc import Sequence
+
+from ..graph.spec import Spec
+from . import toolchain
+from .codegen import executable, program
+from .importer import to_torch_dialect
+from .target import Target
+
+
+def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequence[tuple[str, Spec, str]]) -> bytes:
+    """One IREE module for (symbol, spec, label) triples. Linking costs 0.2 s however many there are."""
+    programs = []
+    for symbol, spec, label in kernels:
+        linalg = toolchain.lower_to_linalg(to_torch_dialect(spec, label), announce)
+        programs.append((symbol, spec, program.read_linalg(linalg, spec)))
+    source = executable.write_module(programs, target, toolchain.executable_target(target))
+    return toolchain.run_iree(source, target.flags, announce, start=executable.FIRST_PHASE)
+
+
+def ready(announce: toolchain.Announce) -> None:
+    """Returns once the worker has started."""

@@ -1,0 +1,95 @@
+"""Options and environment variables."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from .errors import EagerIREEError
+
+log = logging.getLogger("eager_iree")
+
+_SWITCH_VALUES = dict.fromkeys(("", "0", "false", "no", "off"), False)
+_SWITCH_VALUES |= dict.fromkeys(("1", "true", "yes", "on"), True)
+
+
+def _switch(name: str) -> bool:
+    value = os.environ.get(name, "")
+    if value.strip().lower() not in _SWITCH_VALUES:
+        raise EagerIREEError(f"{name}={value!r} is not a switch: use 1 or 0")
+    return _SWITCH_VALUES[value.strip().lower()]
+
+
+def debug_level() -> int:
+    """0: silent. 1: each compile, with its cause, and each fallback. 2: each op as well."""
+    value = os.environ.get("EAGER_IREE_DEBUG", "").strip().lower()
+    if value.isdigit():
+        return int(value)
+    if value in _SWITCH_VALUES:
+        return int(_SWITCH_VALUES[value])
+    raise EagerIREEError(f"EAGER_IREE_DEBUG={value!r} is not a level: use 0, 1 or 2")
+
+
+def start_logging() -> None:
+    level = debug_level()
+    if level and not log.handlers:
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(logging.Formatter("[eager_iree] %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO if level == 1 else logging.DEBUG)
+        log.propagate = False
+
+
+def default_device() -> str:
+    return os.environ.get("EAGER_IREE_DEVICE", "").strip() or "cpu"
+
+
+def cache_directory() -> Path:
+    chosen = os.environ.get("EAGER_IREE_CACHE_DIR")
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eager_iree"
+
+
+class Settings:
+    """One thread's options, which start from the environment."""
+
+    __slots__ = ("fuse", "strict")
+
+    def __init__(self) -> None:
+        self.strict = _switch("EAGER_IREE_STRICT")
+        self.fuse = _switch("EAGER_IREE_FUSE")
+
+
+_thread = threading.local()
+
+
+def settings() -> Settings:
+    try:
+        return _thread.settings
+    except AttributeError:
+        _thread.settings = Settings()
+        return _thread.settings
+
+
+@contextlib.contextmanager
+def options(strict: bool | None = None, fuse: bool | None = None) -> Iterator[None]:
+    """Sets options for this thread, backward passes included. An option left out keeps its value.
+
+    `strict` raises `UnsupportedOpError` instead of running an op in PyTorch. `fuse` defers ops, and
+    fuses them into fewer kernels.
+    """
+    for name, value in (("strict", strict), ("fuse", fuse)):
+        if value is not None and not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+    current = settings()
+    before = current.strict, current.fuse
+    current.strict = before[0] if strict is None else strict
+    current.fuse = before[1] if fuse is None else fuse
+    try:
+        yield
+    finally:
+        current.strict, current.fuse = before

@@ -1,0 +1,84 @@
+"""Runs rules that are written in terms of other ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_internals as internals
+from ..backends.base import TorchMLIREagerBackend
+from ..ops.context import Meta
+from ..ops.registry import Unsupported, bind
+from ..torch_internals import Op
+from .metadata import Description
+from .signature import Call, flatten, substitute
+from .wrapper import DeviceTensor, Layout, Storage, new_tensor
+
+Dispatch = Callable[[Op, Sequence[Any], dict[str, Any], TorchMLIREagerBackend], Any]
+
+
+class OnDevice(internals.TorchDispatchMode):
+    """Sends every op to the dispatcher, so that factories and ops on plain tensors run on `backend`."""
+
+    def __init__(self, dispatch: Dispatch, backend: TorchMLIREagerBackend) -> None:
+        super().__init__()
+        self._dispatch, self._backend = dispatch, backend
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first op imports Dynamo, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._dispatch(op, args, kwargs or {}, self._backend)
+
+
+class CompositePlan:
+    """Without a `description`, the results are taken as the rule gives them."""
+
+    def __init__(self, call: Call, description: Description | None, dispatch: Dispatch) -> None:
+        self.call, self._description, self._dispatch = call, description, dispatch
+
+    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Raises `Unsupported` if the rule does, which it may only before it has changed anything."""
+        signature, rule = self.call.signature, self.call.rule
+        assert rule is not None
+        positional, named = bind(signature.op, signature.form, args, kwargs)
+        with OnDevice(self._dispatch, self.call.backend):
+            results = rule.function(*positional, **named)
+            if signature.form is signature.op and (signature.targets or not signature.returns):
+                return results
+            if signature.targets:
+                return self._copy_to_targets(flatten(results), args, kwargs)
+            if self._description is None:
+                return results
+            values = iter(flatten(tuple(results) if isinstance(results, tuple) else results))
+            taken = {x._state[0] for x in flatten((args, kwargs)) if isinstance(x, DeviceTensor)}
+            return substitute(self._description.results, lambda meta: self._conform(next(values), meta, taken))
+
+    def _copy_to_targets(self, values: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        signature = self.call.signature
+        values = list(values[0]) if isinstance(values[0], tuple) else values
+        targets = signature.arguments(signature.targets, args, kwargs)
+        for target, value in zip(targets, values, strict=True):
+            if self._description is None:
+                if target.dtype != value.dtype:
+                    raise Unsupported("its out= tensor has another dtype")
+                target.resize_(value.shape)
+            if value is not None and target.numel():
+                target.copy_(value.reshape(target.shape) if value.numel() == target.numel() else value)
+        return None if not signature.returns else targets[0] if signature.returns == 1 else tuple(targets)
+
+    def _conform(self, value: Any, meta: Any, taken: set[Storage]) -> Any:
+        """A result with the strides and dtype that PyTorch gives it, in a storage of its own."""
+        if not isinstance(meta, Meta):
+            return None if meta is None else value
+        layout = Layout.of(self.call.backend, meta)
+        if isinstance(value, DeviceTensor) and value._state[1:] == (layout, 0) and value._state[0] not in taken:
+            taken.add(value._state[0])
+            return value
+        data = self.call.backend._allocator(layout.nbytes // meta.dtype.itemsize, meta.dtype)()
+        result = new_tensor(Storage(layout.nbytes, data), layout)
+        if value is not None and result.numel():
+            torch.ops.aten.copy_(result, value.reshape(meta.shape) if value.numel() == result.numel() else value)
+        return result

@@ -1,0 +1,132 @@
+"""Decides, once per op, which way its calls go."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import ops
+from .. import torch_internals as internals
+from ..backends.base import TorchMLIREagerBackend
+from ..counters import counters
+from ..torch_internals import Op
+from . import host, planned, views
+from .queue import queue
+from .signature import Signature, flatten
+from .wrapper import DeviceTensor
+
+_signatures: dict[int, Signature] = {}
+
+
+def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], backend: TorchMLIREagerBackend | None = None) -> Any:
+    """Runs one op. `backend` is where it runs if none of its tensors says."""
+    signature = _signatures.get(id(op)) or signature_of(op)
+    counters.ops += 1
+    return signature.handler(signature, args, kwargs, backend)
+
+
+_run_planned = planned.planned_handler(dispatch)
+
+
+def signature_of(op: Op) -> Signature:
+    if id(op) not in _signatures:
+        signature = Signature(op)
+        signature.handler = _choose_handler(signature)
+        _signatures.setdefault(id(op), signature)
+    return _signatures[id(op)]
+
+
+def _choose_handler(signature: Signature) -> Any:
+    op = signature.op
+    name = internals.base_name(op) if op.namespace == "aten" else ""
+    if name in _SPECIAL:
+        return _SPECIAL[name]
+    if name in ops.RANDOM:
+        return _draw
+    expand = internals.implicit_kernel(op)
+    if expand is not None and not signature.rules:
+        return lambda _, args, kwargs, backend: expand(*args, **kwargs)
+    if torch.Tag.inplace_view in op.tags:
+        return views.run_in_place_view
+    if name in ops.VIEWS or (name and op.is_view and name not in ops.NOT_STRIDED_VIEWS):
+        return views.view_handler(signature)
+    lists = [a.name for a in internals.schema(op).arguments if str(a.type) == "List[Tensor]"]
+    return _run_on_lists if set(lists) & set(signature.written) else _run_planned
+
+
+def _run_on_lists(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+    """PyTorch leaves it to the kernels of `_foreach_` ops to mark their tensors as modified."""
+    results = _run_planned(signature, args, kwargs, backend)
+    internals.increment_versions(signature.arguments(signature.written, args, kwargs))
+    return results
+
+
+def _backend_in(args: Any, default: Any) -> Any:
+    return next((x._state[1].backend for x in flatten(args) if isinstance(x, DeviceTensor)), default)
+
+
+def _draw(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+    """PyTorch's generator draws the numbers, so that a seed gives eager's stream on every device."""
+    backend, name = _backend_in((args, kwargs), backend), internals.base_name(signature.op)
+    if name.endswith("_like") and isinstance(args[0], DeviceTensor):
+        with internals.unobserved():
+            args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="cpu"), *args[1:])
+    queue.finish()
+    results = host.run_on_host(signature, backend, args, kwargs, overwrites=name in ops.RANDOM_FILLS)
+    counters.random_draws[signature.name] += 1
+    return results
+
+
+def to_host(tensor: DeviceTensor) -> torch.Tensor:
+    """A plain tensor with the same values and strides."""
+    queue.finish()
+    with internals.unobserved():
+        return host.Mirror(tensor).on_host(tensor)
+
+
+def _read(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+    if isinstance(args[0], DeviceTensor):
+        counters.host_reads += 1
+        args = (to_host(args[0]), *args[1:])
+    return signature.op(*args, **kwargs)
+
+
+def _copy(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+    """A copy to a plain tensor, or between devices, is a transfer."""
+    target, source = args[:2]
+    if isinstance(source, DeviceTensor):
+        here = isinstance(target, DeviceTensor) and target._state[1].backend._shares_memory_with(
+            source._state[1].backend
+        )
+        if not here:
+            args = (target, to_host(source), *args[2:])
+    if isinstance(target, DeviceTensor):
+        return _run_planned(signature, args, kwargs, backend)
+    return signature.op(*args, **kwargs)
+
+
+def _convert(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+    """`.to()` stays on the device unless it asks for another of PyTorch's."""
+    if kwargs.get("device") is None or kwargs["device"].type == "cpu":
+        return _run_planned(signature, args, kwargs, backend)
+    return _read(signature, args, kwargs, backend)
+
+
+def _same_memory(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> bool:
+    if not any(isinstance(x, DeviceTensor) for x in args):
+        return bool(signature.op(*args))
+    return all(isinstance(x, DeviceTensor) for x in args) and args[0]._state == args[1]._state
+
+
+_SPECIAL: dict[str, Any] = {
+    "_local_scalar_dense": _read,
+    "_assert_async": _read,
+    "copy_": _copy,
+    "_to_copy": _convert,
+    "resize_": views.run_resize,
+    "resize_as_": views.run_resize,
+    "set_": views.run_set,
+    "is_set_to": _same_memory,
+    "is_same_size": lambda _, args, kwargs, backend: args[0].shape == args[1].shape,
+    "is_pinned": lambda *_: False,
+}

@@ -1,0 +1,148 @@
+"""Runs an op in PyTorch on copies of its operands: the fallback, random numbers, and error messages.
+
+Callers finish the queue first.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_internals as internals
+from ..backends.base import TorchMLIREagerBackend
+from ..config import log
+from ..counters import counters
+from ..errors import FallbackWarning, UnsupportedOpError
+from .signature import Signature, flatten, substitute
+from .transfer import flat_span, read_bytes, to_device, upload, view_bytes, write_bytes
+from .wrapper import DeviceTensor, Layout, Storage, meta_of, new_tensor, rebind
+
+_ALIGNMENT = 16
+_warned: set[str] = set()
+
+
+def is_strided_cpu(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+class Mirror:
+    """Host copies of device tensors, which share memory where the originals do."""
+
+    def __init__(self, values: Any, unread: Sequence[Any] = ()) -> None:
+        """The tensors `unread` are about to be overwritten, and so need not be downloaded."""
+        tensors = {id(x): x for x in flatten(values) if isinstance(x, DeviceTensor)}
+        self._groups: dict[Storage, list[DeviceTensor]] = {}
+        for tensor in tensors.values():
+            self._groups.setdefault(tensor._state[0], []).append(tensor)
+        self._copies: dict[int, torch.Tensor] = {}
+        self._ranges: dict[Storage, tuple[int, torch.Tensor]] = {}
+        for storage, group in self._groups.items():
+            starts = [tensor._state[2] * tensor.dtype.itemsize for tensor in group]
+            start = min(starts) - (min(starts) % _ALIGNMENT if len(group) > 1 else 0)
+            ends = [first + t._state[1].nbytes for first, t in zip(starts, group) if t.numel()]
+            stop = max(ends, default=start)
+            if len(group) == 1 and group[0].nbytes == stop - start and any(group[0] is x for x in unread):
+                data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+            else:
+                data = read_bytes(group[0]._state[1].backend, storage, start, stop)
+            self._ranges[storage] = start, data
+            for first, tensor in zip(starts, group):
+                layout = tensor._state[1]
+                copy = self._copies[id(tensor)] = view_bytes(data, layout, first - start)
+                if layout.lazy is not None:
+                    internals.set_lazy_flags(copy, *layout.lazy)
+
+    def on_host(self, values: Any) -> Any:
+        return substitute(values, lambda value: self._copies.get(id(value), value))
+
+    def write_back(self, written: Sequence[Any]) -> None:
+        """Carries changes to the copies of these tensors over to the device, new shapes included."""
+        done: set[Storage] = set()
+        for tensor in written:
+            if not isinstance(tensor, DeviceTensor):
+                continue
+            storage, layout, _ = tensor._state
+            copy, (start, data) = self._copies[id(tensor)], self._ranges[storage]
+            if meta_of(copy) != layout.meta or copy.untyped_storage() is not data.untyped_storage():
+                rebind(tensor, *to_device(layout.backend, copy)._state)
+            elif storage not in done:
+                done.add(storage)
+                write_bytes(layout.backend, storage, start, data)
+
+    def on_device(self, backend: TorchMLIREagerBackend, results: Any, arguments: Any) -> Any:
+        """The op's results as device tensors. Views of its operands stay views."""
+        originals = {id(self._copies.get(id(x), x)): x for x in flatten(arguments) if isinstance(x, torch.Tensor)}
+        owners = {id(data.untyped_storage()): (storage, start) for storage, (start, data) in self._ranges.items()}
+
+        def convert(value: Any) -> Any:
+            if not isinstance(value, torch.Tensor) or id(value) in originals:
+                return originals.get(id(value), value)
+            if not is_strided_cpu(value):
+                return value
+            if value._is_zerotensor():
+                value = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
+            if value.numel() and id(value.untyped_storage()) in owners:
+                storage, start = owners[id(value.untyped_storage())]
+                offset = start // value.dtype.itemsize + int(value.storage_offset())
+                return new_tensor(storage, Layout.like(backend, value), offset)
+            return to_device(backend, value)
+
+        return substitute(results, convert)
+
+
+def run_on_host(
+    signature: Signature, backend: TorchMLIREagerBackend, args: Any, kwargs: Any, overwrites: bool = False
+) -> Any:
+    """With `overwrites`, the op does not read what it writes."""
+    written = signature.arguments(signature.written, args, kwargs)
+    with internals.unobserved():
+        mirror = Mirror((args, kwargs), written if overwrites else ())
+        results = signature.op(*mirror.on_host(args), **mirror.on_host(kwargs))
+        mirror.write_back(written)
+        return mirror.on_device(backend, results, (args, kwargs))
+
+
+def rehearse(signature: Signature, args: Any, kwargs: Any) -> tuple[Any, tuple, dict[str, Any]]:
+    """Runs the call in PyTorch without changing any of its tensors, for the error that it raises.
+
+    If there is none, gives its results and the copies that it ran on.
+    """
+    written = {id(x): x for x in signature.arguments(signature.written, args, kwargs)}
+    with internals.unobserved():
+        copies = {}
+        for key, tensor in written.items():
+            if not isinstance(tensor, DeviceTensor) and is_strided_cpu(tensor):
+                copies[key] = flat_span(tensor).clone().as_strided(tensor.shape, tensor.stride())
+        args, kwargs = substitute((args, kwargs), lambda value: copies.get(id(value), value))
+        args, kwargs = Mirror((args, kwargs)).on_host((args, kwargs))
+        return signature.op(*args, **kwargs), args, kwargs
+
+
+def fall_back(
+    signature: Signature, backend: TorchMLIREagerBackend, args: Any, kwargs: Any, reason: str, strict: bool
+) -> Any:
+    """An invalid call raises PyTorch's error, strict or not, and is not counted."""
+    name = signature.name
+    if strict:
+        rehearse(signature, args, kwargs)
+        raise UnsupportedOpError(f"{name} cannot run on IREE: {reason}. Outside strict mode it runs in PyTorch.")
+    results = run_on_host(signature, backend, args, kwargs)
+    counters.fallbacks[name] += 1
+    counters.fallback_reasons[name] = reason.splitlines()[0]
+    log.info("%s ran in PyTorch: %s", name, reason)
+    if name not in _warned:
+        _warned.add(name)
+        warnings.warn(f"{name} runs in PyTorch, not on IREE: {reason}", FallbackWarning, stacklevel=2)
+    return results
+
+
+def forget_warnings() -> None:
+    _warned.clear()
+
+
+def fill_storage(storage: Storage, layout: Layout, value: DeviceTensor) -> None:
+    """Gives a pending storage the values of `value`, laid out as was promised."""
+    with internals.unobserved():
+        result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
+        storage.data = upload(layout.backend, flat_span(result.copy_(Mirror(value).on_host(value))))

@@ -1,0 +1,90 @@
+"""Work that waits: for its kernels to be compiled, or, with `fuse`, for ops to fuse with.
+
+There is one queue, in program order. Whatever reads or writes device memory from the host finishes it
+first.
+"""
+
+import collections
+import os
+import threading
+from typing import Protocol
+
+from .fusion import Region
+from .plan import Job
+from .wrapper import Poison, Storage
+
+# How far a cold run goes ahead of its compiles.
+_MAX_BACKLOG = 4096
+
+
+class Work(Protocol):
+    @property
+    def outputs(self) -> list[Storage]: ...
+
+    def ready(self) -> bool: ...
+
+    def run(self) -> None: ...
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._backlog: collections.deque[Work] = collections.deque()
+        self._region: Region | None = None
+        self.busy = False
+        self._renew_lock()
+        os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def _hold(self) -> None:
+        self._lock.acquire()
+
+    def _release(self) -> None:
+        self._lock.release()
+
+    def submit(self, job: Job, fuse: bool) -> None:
+        with self._lock:
+            self.busy = True
+            fuse = fuse and job.plan.fusable
+            if self._region is not None and not (fuse and self._region.add(job)):
+                self._close_region()
+            if not fuse:
+                job.ready()
+                self._backlog.append(job)
+            elif self._region is None:
+                self._region = Region(job)
+            if self._backlog:
+                self._advance(_MAX_BACKLOG)
+
+    def finish(self) -> None:
+        if self.busy:
+            with self._lock:
+                self._close_region()
+                self._advance(0)
+
+    def _close_region(self) -> None:
+        if self._region is not None:
+            work = self._region.close()
+            self._region = None
+            self._backlog.extend(work)
+            for item in work:
+                item.ready()
+
+    def _advance(self, keep: int) -> None:
+        """Runs what is ready, and waits for the rest until only `keep` items are left."""
+        backlog, first_error = self._backlog, None
+        while backlog and (len(backlog) > keep or backlog[0].ready()):
+            try:
+                backlog[0].run()
+            except Exception as error:  # Raised below, and again by whatever uses these results.
+                for storage in backlog[0].outputs:
+                    storage.data = Poison(error)
+                first_error = first_error or error
+            backlog.popleft()
+        self.busy = bool(backlog) or self._region is not None
+        if first_error is not None:
+            raise first_error
+
+
+queue = Queue()

@@ -1,0 +1,252 @@
+"""The values of a traced call, and the rules that keep each one computable in a single kernel.
+
+A value has at most one *anchor*: a reduction (or several over the same rows), a scan or a matrix
+product. When an operation would break that, it first stores an operand in a temporary buffer. Views
+cost nothing: they change the strides of the leaves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from . import strides as st
+from .strides import Shape
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A flat storage. Reads of an operand (`slot` set) see it as it was before the call; reads of a
+    temporary see it after all its writes."""
+
+    numel: int
+    dtype: torch.dtype
+    slot: int | None = None
+    writes: list[Write] = field(default_factory=list)
+
+
+class Place(NamedTuple):
+    """An affine index. In an operand, `offset` counts from the offset that each call passes."""
+
+    buffer: Buffer | None
+    offset: int
+    strides: Shape
+
+
+class Argument(NamedTuple):
+    """A Python number whose value each call passes anew; only its type is known to a rule."""
+
+    slot: int
+    kind: type
+
+
+class Anchor(NamedTuple):
+    kind: str
+    domain: Shape
+    dims: tuple[int, ...] = ()
+    identity: object = None
+
+    @property
+    def row_shape(self) -> Shape:
+        return tuple(1 if dim in self.dims else size for dim, size in enumerate(self.domain))
+
+    def admits(self, shape: Shape) -> bool:
+        return shape == self.domain or (self.kind == "reduce" and shape == self.row_shape)
+
+
+class Product(NamedTuple):
+    """The operands of a matrix product. Their strides cover the result's dimensions, then `depth`."""
+
+    left: Place
+    right: Place
+    depth: Shape
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Write:
+    """Stores `value` at `place`, or, for a scatter, at the element `index` of the place's buffer.
+
+    The dimensions `serial` may hit one element twice, and so run in order.
+    """
+
+    place: Place
+    shape: Shape
+    value: Value
+    index: Value | None = None
+    mask: Value | None = None
+    combine: str | None = None
+    serial: tuple[int, ...] = ()
+
+    @property
+    def buffer(self) -> Buffer:
+        assert self.place.buffer is not None
+        return self.place.buffer
+
+    @property
+    def roots(self) -> list[Value]:
+        return [value for value in (self.value, self.index, self.mask) if value is not None]
+
+
+class Value:
+    """A node of the graph. Operands broadcast, aligned at their last dimension."""
+
+    __slots__ = ("anchor", "args", "attr", "dtype", "op", "shape", "stored")
+
+    def __init__(
+        self,
+        op: str,
+        dtype: torch.dtype,
+        shape: Shape,
+        args: tuple[Self, ...] = (),
+        attr: Any = None,
+        anchor: Anchor | None = None,
+    ) -> None:
+        self.op = op
+        self.dtype = dtype
+        self.shape = shape
+        self.args = args
+        self.attr = attr
+        self.anchor = anchor
+        self.stored: Self | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype} {list(self.shape)}>"
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @classmethod
+    def leaf(cls, op: str, dtype: torch.dtype, shape: Sequence[int], place: Place) -> Self:
+        """A ``load`` from `place`, or its ``position``: the element's index itself."""
+        shape = tuple(shape)
+        strides = st.significant(shape, st.pad(place.strides, len(shape)))
+        return cls(op, dtype, shape, attr=Place(place.buffer, place.offset, strides))
+
+    @classmethod
+    def blank(cls, shape: Sequence[int], dtype: torch.dtype, strides: Shape | None = None) -> Self:
+        """A new temporary with dense `strides`, to be filled by writes before anything reads it."""
+        place = Place(Buffer(math.prod(shape), dtype), 0, st.dense(shape) if strides is None else strides)
+        return cls.leaf("load", dtype, shape, place)
+
+    @classmethod
+    def apply(cls, op: str, dtype: torch.dtype, *args: Self, attr: Any = None) -> Self:
+        shape = st.broadcast(*(arg.shape for arg in args))
+        anchor, operands = None, []
+        for arg in args:
+            if arg.anchor is not None:
+                if arg.stored is None and arg.anchor.admits(shape) and anchor in (None, arg.anchor):
+                    anchor = arg.anchor
+                else:
+                    arg = arg.realize()
+            operands.append(arg)
+        return cls(op, dtype, shape, tuple(operands), attr, anchor)
+
+    def realize(self, strides: Shape | None = None) -> Self:
+        """This value as a load: from where it already is, unless other dense `strides` are asked for."""
+        held = self if self.op == "load" else self.stored
+        if held is not None and (strides is None or held.attr.strides == st.significant(self.shape, strides)):
+            return held
+        return self.copy(strides)
+
+    def copy(self, strides: Shape | None = None) -> Self:
+        """This value in a temporary of its own, which later kernels read instead of recomputing it."""
+        target = self.blank(self.shape, self.dtype, strides)
+        target.assign(self)
+        if self.op != "load" and self.stored is None:
+            self.stored = target
+        return target
+
+    def plain(self) -> Self:
+        """This value without an anchor."""
+        return self if self.anchor is None else self.realize()
+
+    def assign(self, value: Self) -> None:
+        """Writes `value`, of this dtype, to the elements that this load reads."""
+        assert self.op == "load" and value.dtype == self.dtype
+        if 0 not in self.shape:
+            value = value if value.shape == self.shape else value.expand(self.shape)
+            self.attr.buffer.writes.append(Write(self.attr, self.shape, value))
+
+    def expand(self, shape: Sequence[int]) -> Self:
+        shape = tuple(shape)
+        if shape == self.shape:
+            return self
+        if st.broadcast(shape, self.shape) != shape:
+            raise ValueError(f"cannot expand {self.shape} to {shape}")
+        source = self if self.anchor is None or self.anchor.admits(shape) else self.realize()
+        source = source.stored or source
+        if source.op in ("load", "position"):
+            return self.leaf(source.op, self.dtype, shape, source.attr)
+        return type(self)("expand", self.dtype, shape, (source,), anchor=source.anchor)
+
+    def as_strided(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int = 0, layout: Shape | None = None
+    ) -> Self:
+        """A view of this value as if it were stored with the dense strides `layout` (row-major)."""
+        shape, layout = tuple(shape), st.dense(self.shape) if layout is None else layout
+        if 0 in shape:
+            return self.blank(shape, self.dtype)
+        view = (shape, st.significant(shape, strides), offset)
+        if view == (self.shape, st.significant(self.shape, layout), 0):
+            return self
+        moved = self._push_view(layout, view)
+        return moved or self.realize(layout).as_strided(shape, strides, offset, layout)
+
+    def _push_view(self, layout: Shape, view: tuple[Shape, Shape, int]) -> Self | None:
+        shape, rank = view[0], self.ndim
+
+        def move(place: Place, depth: int = 0) -> Place | None:
+            strides = st.pad(place.strides, rank + depth)
+            found = st.restride(self.shape, layout, strides[:rank], view)
+            return found and Place(place.buffer, place.offset + found[0], found[1] + strides[rank:])
+
+        moved: dict[Value, Any] = {}
+        for node in walk([self], lambda node: node.stored or node):
+            if node.op in ("load", "position"):
+                place = move(node.attr)
+                result = place and self.leaf(node.op, node.dtype, shape, place)
+            elif node.op == "matmul":
+                product = node.attr
+                left, right = (move(side, len(product.depth)) for side in product[:2])
+                once = math.prod(shape) == self.numel() and st.is_dense(shape, view[1])
+                anchor = Anchor("matmul", shape, identity=object())
+                attr = product._replace(left=left, right=right)
+                result = once and left and right and type(self)("matmul", node.dtype, shape, (), attr, anchor)
+            elif node.op in ("reduce", "scan"):
+                result = None
+            elif node.args:
+                args = tuple(moved[arg.stored or arg] for arg in node.args)
+                anchor = next((arg.anchor for arg in args if arg.anchor), None)
+                result = type(self)(node.op, node.dtype, shape, args, node.attr, anchor)
+            else:
+                result = node
+            if not result:
+                return None
+            moved[node] = result
+        root = moved[self.stored or self]
+        return root if root.shape == shape else type(self)("expand", self.dtype, shape, (root,))
+
+
+def walk(roots: Iterable[Value], resolve: Callable[[Value], Value] = lambda node: node) -> list[Value]:
+    """Every node under `roots`, operands first. `resolve` may put another node in a node's place."""
+    order: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(resolve(root), False) for root in roots][::-1]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((resolve(arg), False) for arg in reversed(node.args))
+    return order

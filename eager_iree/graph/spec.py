@@ -1,0 +1,133 @@
+"""A kernel as plain data. The spec is the cache key, and the only input of the compiler.
+
+A kernel is a loop nest over strided views of flat storages. Sizes, offsets, strides and numbers are
+not in the spec: they are the launch's scalars, in this order:
+
+1. the size of each loop dimension;
+2. for each access, its offset and one stride per dimension, in elements;
+3. the value of each ``scalar`` node.
+
+| kind      | ranks            | loops                                                          |
+|-----------|------------------|----------------------------------------------------------------|
+| `map`     | (outer, 0)       | elementwise; vector lanes along the last outer dimension       |
+| `rows`    | (outer, row)     | reductions over the row; lanes along the last row dimension    |
+| `columns` | (outer, row)     | rows run in order; lanes along the last outer dimension        |
+| `serial`  | (outer, row)     | rows run in order; no lanes                                    |
+| `matmul`  | (batch, m, n, k) | accesses 0 and 1 are contracted over k; lanes along the last n |
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+Kind = Literal["map", "rows", "columns", "serial", "matmul"]
+Step = Literal["fixed", "unit", "any", "across"]
+Number = bool | int | float
+
+ITEM_SIZES = {"i1": 1, "ui8": 1, "si8": 1, "si16": 2, "si32": 4, "si64": 8}
+ITEM_SIZES |= {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
+
+
+class Binding(NamedTuple):
+    """A storage argument, with the element type that the kernel reads its bytes as."""
+
+    dtype: str
+    written: bool
+
+
+class Access(NamedTuple):
+    """An affine index. Only the class of its stride along the lanes is compiled in.
+
+    ``across`` marks a matmul operand whose unit stride runs along k rather than along the lanes.
+    """
+
+    step: Step
+    per_row: bool
+
+
+class Node(NamedTuple):
+    """One value, computed from the earlier nodes ``args``.
+
+    ``attr`` is (binding, access) for ``load``, (access,) for ``position``, (binding,) for ``take``,
+    (ordinal,) for ``scalar``, and the number's text for ``const``.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    attr: tuple = ()
+
+
+class Store(NamedTuple):
+    """Writes node ``value`` at ``access``, or else at the element that node ``index`` names."""
+
+    binding: int
+    value: int
+    access: int | None = None
+    index: int | None = None
+    mask: int | None = None
+    combine: str | None = None
+
+    @property
+    def nodes(self) -> list[int]:
+        return [node for node in (self.value, self.index, self.mask) if node is not None]
+
+
+class Geometry(NamedTuple):
+    """A launch's scalars, split into their three parts."""
+
+    sizes: Sequence[int]
+    accesses: list[tuple[int, Sequence[int]]]
+    values: Sequence[Number]
+
+
+class Spec(NamedTuple):
+    kind: Kind
+    ranks: tuple[int, ...]
+    bindings: tuple[Binding, ...]
+    accesses: tuple[Access, ...]
+    nodes: tuple[Node, ...]
+    stores: tuple[Store, ...]
+
+    @property
+    def rank(self) -> int:
+        return sum(self.ranks)
+
+    @property
+    def written(self) -> list[int]:
+        return [i for i, binding in enumerate(self.bindings) if binding.written]
+
+    @property
+    def results(self) -> list[int]:
+        """The nodes that the kernel's function returns: what its stores need."""
+        return [node for store in self.stores for node in store.nodes]
+
+    @property
+    def parameters(self) -> list[int]:
+        """The nodes that are, or bring, an argument of the kernel's function."""
+        return [i for i, node in enumerate(self.nodes) if node.op in ("load", "position", "scalar", "take")]
+
+    @property
+    def value_dtypes(self) -> list[str]:
+        return [node.dtype for node in self.nodes if node.op == "scalar"]
+
+    @property
+    def geometry_length(self) -> int:
+        return self.rank + len(self.accesses) * (self.rank + 1)
+
+    def geometry(self, scalars: Sequence) -> Geometry:
+        rank, end = self.rank, self.geometry_length
+        accesses = [(scalars[i], scalars[i + 1 : i + 1 + rank]) for i in range(rank, end, rank + 1)]
+        return Geometry(scalars[:rank], accesses, scalars[end:])
+
+    def __str__(self) -> str:
+        lines = [f"{self.kind}{list(self.ranks)}"]
+        for i, node in enumerate(self.nodes):
+            operands = [f"%{arg}" for arg in node.args] + [str(item) for item in node.attr]
+            if node.op in ("load", "position"):
+                operands.append(self.accesses[node.attr[-1]].step)
+            lines.append(f"  %{i} = {node.op}({', '.join(operands)}) : {node.dtype}")
+        return "\n".join(lines + [f"  {store}" for store in self.stores])
+
+
+REDUCTIONS = ("sum", "prod", "max", "min")
+SCANS = ("cumsum", "cumprod")

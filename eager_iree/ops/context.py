@@ -1,0 +1,69 @@
+"""What a rule can ask about the call that it is tracing."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..graph import strides as st
+from ..graph.expr import Expr
+
+
+class Meta(NamedTuple):
+    shape: st.Shape
+    strides: st.Shape
+    dtype: torch.dtype
+
+
+@dataclasses.dataclass
+class Tracing:
+    """`in_place` is the operand that an in-place op updates."""
+
+    results: Sequence[Meta | None]
+    in_place: Expr | None
+    checks: list[tuple[Expr, str]] = dataclasses.field(default_factory=list)
+
+
+_current: contextvars.ContextVar[Tracing] = contextvars.ContextVar("tracing")
+
+
+@contextlib.contextmanager
+def tracing(results: Sequence[Meta | None], in_place: Expr | None) -> Iterator[Tracing]:
+    token = _current.set(Tracing(results, in_place))
+    try:
+        yield _current.get()
+    finally:
+        _current.reset(token)
+
+
+def result(number: int = 0) -> Meta:
+    """The shape, strides and dtype that PyTorch gives this result."""
+    meta = _current.get().results[number]
+    assert meta is not None
+    return meta
+
+
+def result_layout(number: int = 0) -> st.Shape:
+    """Dense strides for a temporary that can then become this result without a copy."""
+    meta = result(number)
+    return meta.strides if st.is_dense(meta.shape, meta.strides) else st.dense(meta.shape)
+
+
+def writable(x: Expr) -> Expr:
+    """A load to `put` into and return: `x` itself if the op updates it in place, or else a copy."""
+    if x is _current.get().in_place and x.op == "load" and x.attr.buffer.slot is not None:
+        return x
+    return x.copy(result_layout() if x.shape == result().shape else None)
+
+
+def check(bad: Expr, reason: str) -> None:
+    """Stops the call if any element of `bad` holds, before a later kernel uses a value or writes one.
+
+    The call is then repeated in PyTorch, which raises its own error or, failing that, is a fallback
+    for this `reason`.
+    """
+    if bad.numel():
+        _current.get().checks.append((bad.to(torch.bool).max(), reason))

@@ -1,0 +1,72 @@
+"""Copies, fills, new tensors and concatenation."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..graph.expr import Expr, Operand, arange, concatenate, lift
+from ..graph.spec import Number
+from .context import result, result_layout
+from .registry import aten, rule
+
+rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, any_size=True)(lambda x, **_: x)
+rule(aten.copy, aten.copy_, any_size=True)(lambda target, source, *_: source)
+rule(aten.empty, aten.empty_like, aten.new_empty, any_size=True)(lambda *_, **__: None)
+rule(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)(lambda *_, **__: None)
+
+
+def _filled(value: Operand) -> Expr:
+    return lift(value, result().dtype)
+
+
+rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, any_size=True)(lambda *_, **__: _filled(0))
+rule(aten.ones, aten.ones_like, aten.new_ones, any_size=True)(lambda *_, **__: _filled(1))
+
+
+@rule(aten.full, aten.full_like, aten.new_full, aten.fill, aten.scalar_tensor, dynamic=True, any_size=True)
+def fill(*args: Any, **_: Any) -> Expr:
+    return _filled(args[-1])
+
+
+@rule(aten.arange)
+def count(*args: Number, **kwargs: Any) -> Expr:
+    meta = result()
+    start = args[0] if len(args) > 1 else 0
+    step = args[2] if len(args) > 2 else kwargs.get("step", 1)
+    steps = arange(math.prod(meta.shape))
+    if not meta.dtype.is_floating_point:
+        return steps * lift(step, torch.int64) + lift(start, torch.int64)
+    if isinstance(start, int) and isinstance(step, int):
+        return steps * lift(step, torch.int64) + start
+    return steps.to(torch.float64) * step + start
+
+
+def _present(parts: Sequence[Any]) -> list[Any]:
+    """PyTorch skips empty vectors, whatever the rank of the others."""
+    return [part for part in parts if part.shape != (0,)] or list(parts[:1])
+
+
+def _joined_shape(parts: Sequence[Any], dim: int) -> list[int]:
+    parts = _present(parts)
+    shape = list(parts[0].shape)
+    if shape != [0]:
+        shape[dim] = sum(part.shape[dim] for part in parts)
+    return shape
+
+
+@rule(aten.cat, any_size=True, shape=_joined_shape)
+def cat(parts: Sequence[Expr], dim: int) -> Expr:
+    return concatenate([part.to(result().dtype) for part in _present(parts)], dim, result_layout())
+
+
+def _stacked_shape(parts: Sequence[Any], dim: int) -> list[int]:
+    shape = list(parts[0].shape)
+    shape.insert(dim % (len(shape) + 1), len(parts))
+    return shape
+
+
+@rule(aten.stack, any_size=True, shape=_stacked_shape)
+def stack(parts: Sequence[Expr], dim: int) -> Expr:
+    return cat([part.unsqueeze(dim) for part in parts], dim)

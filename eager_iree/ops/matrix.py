@@ -1,0 +1,45 @@
+"""Matrix products."""
+
+from ..graph.expr import Expr, Operand, matmul
+from ..graph.spec import Number
+from .arithmetic import scaled
+from .registry import aten, rule
+
+rule(aten.mm.default, aten.bmm.default, any_size=True)(matmul)
+rule(aten.dot, aten.vdot, any_size=True)(lambda a, b: (a * b).sum())
+
+
+@rule(aten.mv, any_size=True)
+def mv(matrix: Expr, vector: Expr) -> Expr:
+    return matmul(vector.unsqueeze(0), matrix.transpose())
+
+
+def _blend(added: Expr, product: Expr, beta: Number, alpha: Operand) -> Expr:
+    """A zero `beta` ignores the added term, NaN included."""
+    product = scaled(product, alpha)
+    return product if beta == 0 else product + scaled(added.widen(), beta)
+
+
+@rule(aten.addmm.default, aten.baddbmm.default, any_size=True)
+def addmm(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
+    return _blend(added, matmul(a, b), beta, alpha)
+
+
+@rule(aten.addmv, any_size=True)
+def addmv(added: Expr, matrix: Expr, vector: Expr, beta: Number, alpha: Number) -> Expr:
+    return _blend(added, mv(matrix, vector), beta, alpha)
+
+
+@rule(aten.addbmm, any_size=True)
+def addbmm(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
+    depth = a.shape[0] * a.shape[2]
+    product = matmul(a.transpose(0, 1).reshape(a.shape[1], depth), b.reshape(depth, b.shape[2]))
+    return _blend(added, product, beta, alpha)
+
+
+@rule(aten.linear.default, any_size=True)
+def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
+    """It arrives whole under `inference_mode`, which spares the views that it would expand to."""
+    rows = x if x.ndim > 1 else x.unsqueeze(0)
+    product = matmul(rows, weight.transpose()) if weight.ndim > 1 else (rows * weight).sum(-1).squeeze(-1)
+    return product if bias is None else product + bias

@@ -1,0 +1,153 @@
+"""Softmax, and layer, group and batch normalisation, with their gradients."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ..graph.expr import Expr, where
+from .reductions import moments
+from .registry import aten, rule
+
+
+@rule(aten._softmax, any_size=True)
+def softmax(x: Expr, dim: int, half_to_float: bool = False) -> Expr:
+    weights = (x - x.max(dim)).exp()
+    return weights * (1 / weights.sum(dim))
+
+
+def safe_softmax_parts(x: Expr, dim: int) -> tuple[Expr, Expr]:
+    """Softmax with zeros for a row that is all -inf, and each row's log-sum-exp (zero for such a row)."""
+    peak = x.max(dim)
+    hidden = peak.eq(-math.inf)
+    shift = where(hidden, 0, peak)
+    weights = (x - shift).exp()
+    total = where(hidden, 1, weights.sum(dim))
+    return weights * (1 / total), shift + total.log()
+
+
+@rule(aten._safe_softmax, any_size=True)
+def safe_softmax(x: Expr, dim: int, dtype: Any = None) -> Expr:
+    return safe_softmax_parts(x.to(dtype or x.dtype), dim)[0]
+
+
+@rule(aten._log_softmax, any_size=True)
+def log_softmax(x: Expr, dim: int, half_to_float: bool = False) -> Expr:
+    shifted = x - x.max(dim)
+    return shifted - shifted.exp().sum(dim).log()
+
+
+@rule(aten._softmax_backward_data, any_size=True)
+def softmax_backward(grad: Expr, y: Expr, dim: int, input_dtype: Any = None) -> Expr:
+    return y * (grad - (grad * y).sum(dim))
+
+
+@rule(aten._log_softmax_backward_data, any_size=True)
+def log_softmax_backward(grad: Expr, y: Expr, dim: int, input_dtype: Any = None) -> Expr:
+    return grad - y.exp() * grad.sum(dim)
+
+
+def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _normalize(x: Expr, dims: Sequence[int], eps: float) -> tuple[Expr, Expr, Expr, Expr]:
+    """The normalised values, the mean, the inverse standard deviation and the variance."""
+    mean, variance = moments(x, dims)
+    scale = 1 / (variance + eps).sqrt()
+    return (x - mean) * scale, mean, scale, variance
+
+
+def _normalize_backward(grad: Expr, normal: Expr, scale: Expr, dims: Sequence[int]) -> Expr:
+    return (grad - grad.mean(dims) - normal * (grad * normal).mean(dims)) * scale
+
+
+def _sum_over(x: Expr, dims: Sequence[int]) -> Expr:
+    return x.sum(dims) if dims else x
+
+
+def _masked(wanted: Sequence[bool], *gradients: Expr) -> list[Expr | None]:
+    return [gradient if wish else None for wish, gradient in zip(wanted, gradients)]
+
+
+@rule(aten.native_layer_norm, any_size=True)
+def layer_norm(x: Expr, shape: Sequence[int], weight: Expr | None, bias: Expr | None, eps: float) -> Any:
+    normal, mean, scale, _ = _normalize(x, range(x.ndim - len(shape), x.ndim), eps)
+    return _affine(normal, weight, bias), mean, scale
+
+
+@rule(aten.native_layer_norm_backward, any_size=True)
+def layer_norm_backward(
+    grad: Expr, x: Expr, shape: Sequence[int], mean: Expr, scale: Expr, weight: Any, bias: Any, wanted: Any
+) -> Any:
+    outer, inner = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
+    normal = (x - mean) * scale
+    input_grad = _normalize_backward(_affine(grad.widen(), weight, None), normal, scale, inner)
+    return _masked(wanted, input_grad, _sum_over(grad * normal, outer), _sum_over(grad, outer))
+
+
+def _grouped(x: Expr | None, *shape: int) -> Any:
+    return None if x is None else x.reshape(*shape)
+
+
+@rule(aten.native_group_norm)
+def group_norm(x: Expr, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
+    each = channels // groups
+    normal, mean, scale, _ = _normalize(x.reshape(batch, groups, each, area), (2, 3), eps)
+    return _affine(normal, _grouped(weight, groups, each, 1), _grouped(bias, groups, each, 1)), mean, scale
+
+
+@rule(aten.native_group_norm_backward)
+def group_norm_backward(
+    grad: Expr, x: Expr, mean: Expr, scale: Expr, weight: Any, batch: int, channels: int, area: int, *rest: Any
+) -> Any:
+    groups, wanted = rest
+    shape = (batch, groups, channels // groups, area)
+    grad, scale = grad.reshape(*shape).widen(), scale.reshape(batch, groups, 1, 1)
+    normal = (x.reshape(*shape) - mean.reshape(*scale.shape)) * scale
+    input_grad = _normalize_backward(_affine(grad, _grouped(weight, *shape[1:3], 1), None), normal, scale, (2, 3))
+    return _masked(wanted, input_grad, (grad * normal).sum((0, 3)), grad.sum((0, 3)))
+
+
+def _per_channel(x: Expr, *vectors: Expr | None) -> list[Any]:
+    shape = (1, x.shape[1]) + (1,) * (x.ndim - 2)
+    return [None if v is None or not v.numel() else v.reshape(*shape) for v in vectors]
+
+
+@rule(aten.native_batch_norm, aten._native_batch_norm_legit.default, any_size=True)
+def batch_norm(
+    x: Expr, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float, eps: float
+) -> Any:
+    weight, bias, old_mean, old_variance = _per_channel(x, weight, bias, running_mean, running_var)
+    if not training:
+        scale = _affine(1 / (old_variance + eps).sqrt(), weight, None)
+        return _affine((x - old_mean) * scale, None, bias), old_mean, scale
+    normal, mean, scale, variance = _normalize(x, (0, *range(2, x.ndim)), eps)
+    count = x.numel() // x.shape[1]
+    for old, new in ((old_mean, mean), (old_variance, variance * count / (count - 1))):
+        if old is not None:
+            old.assign((new * momentum + old * (1 - momentum)).to(old.dtype))
+    return _affine(normal, weight, bias), mean, scale
+
+
+@rule(aten._native_batch_norm_legit.no_stats, any_size=True)
+def batch_norm_without_statistics(x: Expr, weight: Any, bias: Any, *rest: Any) -> Any:
+    return batch_norm(x, weight, bias, None, None, *rest)
+
+
+@rule(aten._native_batch_norm_legit_no_training, any_size=True)
+def batch_norm_without_training(*args: Any) -> Any:
+    return batch_norm(*args[:5], False, *args[5:])
+
+
+@rule(aten.native_batch_norm_backward, any_size=True)
+def batch_norm_backward(grad: Expr, x: Expr, *rest: Any) -> Any:
+    *vectors, training, eps, wanted = rest
+    weight, running_mean, running_var, mean, scale = _per_channel(x, *vectors)
+    if not training:
+        mean, scale = running_mean, 1 / (running_var + eps).sqrt()
+    dims, grad = (0, *range(2, x.ndim)), grad.widen()
+    normal, count = (x - mean) * scale, x.numel() // x.shape[1]
+    bias_grad, weight_grad = grad.sum(dims), (grad * normal).sum(dims)
+    centred = grad - bias_grad / count - normal * (weight_grad / count) if training else grad
+    return _masked(wanted, centred * _affine(scale, weight, None), weight_grad, bias_grad)

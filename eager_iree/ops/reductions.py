@@ -1,0 +1,100 @@
+"""Reductions and scans. Rules keep the reduced dimensions; the result's shape drops them."""
+
+import math
+from typing import Any
+
+import torch
+
+from ..graph import strides as st
+from ..graph.expr import Dims, Expr, const, grid, lift, where
+from .context import result
+from .elementary import power
+from .registry import aten, rule
+
+
+def _accumulated(x: Expr) -> Expr:
+    return x.to(result().dtype).widen()
+
+
+@rule(aten.sum, any_size=True)
+def total(x: Expr, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    return _accumulated(x).sum(dim)
+
+
+@rule(aten.mean, any_size=True)
+def mean(x: Expr, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    return (x.widen() if x.is_float and result().dtype is not torch.float64 else _accumulated(x)).mean(dim)
+
+
+@rule(aten.prod, any_size=True)
+def prod(x: Expr, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    return _accumulated(x).reduce("prod", dim)
+
+
+rule(aten.amax, aten.max.default, any_size=True)(lambda x, dim=None, keepdim=False: x.max(dim))
+rule(aten.amin, aten.min.default, any_size=True)(lambda x, dim=None, keepdim=False: x.min(dim))
+rule(aten.any, any_size=True)(lambda x, dim=None, keepdim=False: x.to(torch.bool) if dim == [] else x.any(dim))
+rule(aten.all, any_size=True)(lambda x, dim=None, keepdim=False: x.to(torch.bool) if dim == [] else x.all(dim))
+
+
+def extreme(x: Expr, kind: str, dim: Dims) -> tuple[Expr, Expr]:
+    """The ``max`` or ``min``, and the flat index of its first occurrence. NaN beats every number."""
+    x, dims = x.widen(), x.dims(dim)
+    best = x.reduce(kind, dims)
+    flat = const(0, torch.int64)
+    if dims:
+        places, steps = grid(x.shape), st.dense([x.shape[d] for d in dims])
+        flat = sum((places[d] * step for d, step in zip(dims[1:], steps[1:])), places[dims[0]] * steps[0])
+    length = math.prod(x.shape[d] for d in dims)
+    return best, where(x.eq(best) | x.isnan(), flat, length).min(dims)
+
+
+rule(aten.max.dim, any_size=True)(lambda x, dim, keepdim: extreme(x, "max", dim))
+rule(aten.min.dim, any_size=True)(lambda x, dim, keepdim: extreme(x, "min", dim))
+rule(aten.argmax, any_size=True)(lambda x, dim, keepdim: extreme(x, "max", dim)[1])
+rule(aten.argmin, any_size=True)(lambda x, dim, keepdim: extreme(x, "min", dim)[1])
+
+
+def moments(x: Expr, dims: Dims, correction: float = 0) -> tuple[Expr, Expr]:
+    """The mean and the variance, in two passes."""
+    x = x.widen()
+    centre = x.mean(dims)
+    count = math.prod(x.shape[d] for d in x.dims(dims))
+    deviation = x - centre
+    return centre, (deviation * deviation).sum(dims) / max(count - correction, 0)
+
+
+@rule(aten.var_mean.correction, any_size=True)
+def var_mean(x: Expr, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Expr, Expr]:
+    return moments(x, dim, 1 if correction is None else correction)[::-1]
+
+
+@rule(aten.std_mean.correction, any_size=True)
+def std_mean(x: Expr, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Expr, Expr]:
+    variance, centre = var_mean(x, dim, correction, keepdim)
+    return variance.sqrt(), centre
+
+
+rule(aten.var.correction, any_size=True)(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
+rule(aten.std.correction, any_size=True)(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])
+
+
+@rule(aten.linalg_vector_norm, any_size=True)
+def vector_norm(x: Expr, order: float, dim: Dims, keepdim: bool, dtype: Any = None) -> Expr:
+    size = _accumulated(x).abs()
+    if order == 2:
+        return (size * size).sum(dim).sqrt()
+    if order in (0, 1):
+        return (size if order else size.ne(0).to(size.dtype)).sum(dim)
+    if math.isinf(order):
+        return size.reduce("max" if order > 0 else "min", dim)
+    return power(power(size, lift(order, size.dtype)).sum(dim), lift(1 / order, size.dtype))
+
+
+def _scanned(x: Expr, kind: str, dim: int) -> Expr:
+    x = _accumulated(x)
+    return (x.to(torch.float64) if result().dtype is torch.float32 else x).scan(kind, dim)
+
+
+rule(aten.cumsum, any_size=True)(lambda x, dim, dtype: _scanned(x, "cumsum", dim))
+rule(aten.cumprod, any_size=True)(lambda x, dim, dtype: _scanned(x, "cumprod", dim))

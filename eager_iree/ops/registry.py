@@ -1,0 +1,123 @@
+"""The table that says how each ATen op runs.
+
+A rule is written for the functional form of an op, and serves its in-place and `out=` forms too. It
+gets the op's arguments with defaults filled in, less those that only place or lay out the result.
+Calls that PyTorch rejects never reach it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from .. import torch_internals as internals
+from ..torch_internals import Op, OpPacket
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PLACEMENT = ("device", "layout", "pin_memory", "non_blocking", "memory_format")
+
+
+class Unsupported(Exception):
+    """Raised by a rule that cannot run this call; the message is the fallback's reason."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """
+    Attributes:
+        composite: `function` runs other ops on device tensors, rather than building expressions.
+        dynamic: arguments of schema type Scalar or Tensor that are Python numbers arrive as `Argument`,
+            so that one plan serves all their values.
+        any_size: whether a call is valid depends only on how its sizes compare with each other and with
+            one, and each size of the result is one of them (unless `shape` gives it).
+        data_dependent: the results' shapes depend on values, so the rule must check the call itself.
+        when: the rule applies only if this holds for the call's arguments. It may not look at values.
+    """
+
+    function: Callable[..., Any]
+    composite: bool = False
+    dynamic: bool = False
+    any_size: bool = False
+    data_dependent: bool = False
+    shape: Callable[..., Sequence[int]] | None = None
+    when: Callable[..., bool] | None = None
+
+
+_table: dict[Op | OpPacket, list[Rule]] = {}
+
+
+def rule(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
+    """Registers a function of expressions for these overloads, or for all overloads of a packet.
+
+    It returns an expression per result, in any shape of the right size or that broadcasts to it, and in
+    any dtype; or None for a result that is left uninitialised.
+    """
+
+    def register(function: F) -> F:
+        for op in ops:
+            _table.setdefault(op, []).append(Rule(function, **traits))
+        return function
+
+    return register
+
+
+def composite(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
+    """Registers a function of tensors. Each op in it runs on the device, factories included."""
+    return rule(*ops, composite=True, **traits)
+
+
+def _inputs(op: Op) -> list[tuple[str, str]]:
+    arguments = internals.schema(op).arguments
+    return [(a.name, str(a.type)) for a in arguments if not a.is_out and a.name not in _PLACEMENT]
+
+
+def _is_functional(op: Op) -> bool:
+    return not internals.schema(op).is_mutable
+
+
+@functools.cache
+def functional_form(op: Op) -> Op | None:
+    """The overload that returns what `op` writes in place or to `out=`."""
+    if _is_functional(op):
+        return op
+    name = internals.base_name(op)
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_") if name[-2:] != "__" else name
+    packet, wanted = internals.sibling(op, name), _inputs(op)
+    candidates = [other for other in internals.overloads(packet) if _is_functional(other)] if packet else []
+    for matches in (
+        lambda found: found == wanted,
+        lambda found: [kind for _, kind in found] == [kind for _, kind in wanted],
+        lambda found: [item for item in found if item[0] != "dtype"] == wanted,
+    ):
+        for other in candidates:
+            if matches(_inputs(other)):
+                return other
+    return None
+
+
+def rules_for(op: Op) -> tuple[Op, list[Rule]]:
+    """The overload whose arguments the rules take, and the rules, conditional ones first."""
+    functional = functional_form(op)
+    keys: list[tuple[Any, Op]] = [(op, op)]
+    if functional is not None:
+        keys += [(functional, functional), (functional.overloadpacket, functional)]
+    for key, form in [*keys, (op.overloadpacket, op)]:
+        if key in _table:
+            return form, sorted(_table[key], key=lambda found: found.when is None)
+    return op, []
+
+
+def bind(op: Op, form: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A call of `op` as arguments for a rule written for `form`."""
+    positional, named = list(args), {}
+    own = internals.schema(op).arguments
+    positional += [kwargs.get(a.name, a.default_value) for a in own[len(args) :] if not a.kwarg_only]
+    for argument in internals.schema(form).arguments:
+        if argument.kwarg_only and argument.name not in _PLACEMENT:
+            default = None if argument.name == "dtype" else argument.default_value
+            named[argument.name] = kwargs.get(argument.name, default)
+    return positional, named

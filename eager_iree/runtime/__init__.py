@@ -1,0 +1,1 @@
+"""IREE devices: their memory, transfers and launches."""

@@ -1,0 +1,78 @@
+"""The DeviceArray that holds a storage."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import iree.runtime as rt
+import ml_dtypes
+import numpy as np
+import torch
+
+from .memory import Block
+
+if TYPE_CHECKING:
+    from .device import Device
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+class Array(rt.DeviceArray):
+    """A pooled block, which returns to its pool with the last array that shows it.
+
+    Making one is on every op's path, so what `DeviceArray` sets up in advance is made on demand.
+    `to_host` copies: a mapping could outlive the array, and see the block's next use.
+    """
+
+    _implicit_host_transfer = True
+    _override_dtype = _mapped_memory = _host_array = None
+    parent: Array | None = None
+    start = 0
+
+    def __init__(self, owner: Device, block: Block, size: tuple[int, ...], element: torch.dtype) -> None:
+        self.owner, self.block, self.size, self.element = owner, block, size, element
+
+    def __del__(self) -> None:
+        if self.parent is None:
+            self.block.home(self.block)
+
+    def view(self, size: tuple[int, ...], element: torch.dtype, start: int = 0) -> Array:
+        """Part of the same memory, from byte `start`. Only transfers take one that starts past zero."""
+        part = Array(self.owner, self.block, size, element)
+        part.parent, part.start = self, self.start + start
+        return part
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.size) * self.element.itemsize
+
+    @property
+    def dtype(self) -> np.dtype:
+        return numpy_dtype(self.element)
+
+    @property
+    def shape(self) -> list[int]:
+        return list(self.size)
+
+    @property
+    def _device(self) -> rt.HalDevice:
+        return self.owner.hal
+
+    @property
+    def _buffer_view(self) -> rt.HalBufferView:
+        self.owner.synchronize()
+        element_type = rt.dtypes.map_dtype_to_hal_element_type(self.dtype)
+        return rt.HalBufferView(self.block.buffer, self.shape, element_type)
+
+    def _transfer_to_host(self, implicit: bool) -> np.ndarray:
+        data = np.empty(self.nbytes, np.uint8)
+        if self.nbytes:
+            self.owner.download(self, data)
+        return data.view(self.dtype).reshape(self.size)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.to_host(), dtype)

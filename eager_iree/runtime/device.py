@@ -1,0 +1,116 @@
+"""What the IREE backend needs of a device."""
+
+import abc
+import ctypes
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+from ..compiler.target import Target
+from ..graph.spec import Number, Spec
+from .array import Array
+from .memory import Block, Pool
+
+# Runs one kernel, with its scalars already in place, on these storages.
+Launcher = Callable[[Sequence[Array]], None]
+T = TypeVar("T")
+
+_WORD_FORMATS = {"f32": "f4x", "f64": "d"}
+
+
+def keep_forever(handle: T) -> T:
+    """A buffer that outlives its device crashes when it is freed, and exit frees them in any order."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+    rt._binding.disable_leak_checker()
+    return handle
+
+
+@functools.cache
+def _instance() -> rt.VmInstance:
+    return keep_forever(rt.VmInstance())
+
+
+@functools.lru_cache(maxsize=4096)
+def scalar_packer(spec: Spec) -> struct.Struct:
+    """Packs a launch's scalars and its three tile sizes as the words that its kernel reads."""
+    values = "".join(_WORD_FORMATS.get(dtype, "q") for dtype in spec.value_dtypes)
+    return struct.Struct(f"<{spec.geometry_length}q{values}3q")
+
+
+class Queue:
+    """One HAL device, and the modules that are loaded on it."""
+
+    def __init__(self, driver: rt.HalDriver, create: Callable[[rt.HalDriver], rt.HalDevice]) -> None:
+        _instance()
+        self.hal = keep_forever(create(keep_forever(driver)))
+        self._hal_module = keep_forever(rt.create_hal_module(_instance(), self.hal))
+        self._loaded: dict[bytes, tuple[rt.VmContext, rt.VmModule]] = {}
+
+    def load(self, module: bytes) -> tuple[rt.VmContext, rt.VmModule]:
+        vm_module = rt.VmModule.copy_buffer(_instance(), module)
+        return rt.VmContext(_instance(), [self._hal_module, vm_module]), vm_module
+
+    def function(self, module: bytes, name: str) -> tuple[rt.VmContext, rt.VmFunction]:
+        """A function of a module of kernels, which stays loaded."""
+        if module not in self._loaded:
+            self._loaded.setdefault(module, keep_forever(self.load(module)))
+        context, vm_module = self._loaded[module]
+        return context, vm_module.lookup_function(name)
+
+
+class Device(abc.ABC):
+    name: str
+    target: Target
+    queue: Queue
+
+    def __init__(self) -> None:
+        self.pool = Pool(self._create_or_trim)
+
+    @property
+    def hal(self) -> rt.HalDevice:
+        return self.queue.hal
+
+    def _create_or_trim(self, nbytes: int) -> Block:
+        try:
+            return self.create_block(nbytes)
+        except MemoryError:
+            self.pool.trim()
+        try:
+            return self.create_block(nbytes)
+        except MemoryError:
+            raise torch.OutOfMemoryError(f"IREE device {self.name!r} cannot allocate {nbytes:,} bytes") from None
+
+    def allocator(self, count: int, dtype: torch.dtype) -> Callable[[], Array]:
+        take, size = self.pool.source(count * dtype.itemsize), (count,)
+        return lambda: Array(self, take(), size, dtype)
+
+    @abc.abstractmethod
+    def create_block(self, nbytes: int) -> Block:
+        """Raises MemoryError if it cannot."""
+
+    @abc.abstractmethod
+    def upload(self, target: Array, data: np.ndarray) -> None:
+        """Copies bytes from the host."""
+
+    @abc.abstractmethod
+    def download(self, source: Array, data: np.ndarray) -> None:
+        """Copies bytes to the host, after all launches so far."""
+
+    @abc.abstractmethod
+    def copy(self, target: Array, source: Array) -> None:
+        """Copies `source` over the start of `target`."""
+
+    @abc.abstractmethod
+    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher: ...
+
+    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array | None:
+        """An array over host memory, if kernels can read that and finish before their launch returns."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all launches so far."""

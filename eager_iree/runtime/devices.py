@@ -1,0 +1,41 @@
+"""Devices by name."""
+
+import threading
+from typing import TYPE_CHECKING
+
+from ..errors import DeviceUnavailableError
+
+if TYPE_CHECKING:
+    from .device import Device
+
+IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu": "cuda"}
+
+_opening = threading.Lock()
+_devices: dict[tuple[str, int], "Device"] = {}
+
+
+def open_device(name: str) -> "Device":
+    """The one device of this name, such as ``cpu`` or ``vulkan:1``."""
+    kind, colon, index = name.partition(":")
+    if kind not in IREE_DEVICE_MAP or (colon and not index.isdecimal()):
+        known = ", ".join(IREE_DEVICE_MAP)
+        raise DeviceUnavailableError(f"unknown device {name!r}: use one of {known}, with an optional ':index'")
+    with _opening:
+        key = IREE_DEVICE_MAP[kind], int(index or 0)
+        if key not in _devices:
+            _devices[key] = _open(*key)
+        return _devices[key]
+
+
+def synchronize_devices() -> None:
+    for device in list(_devices.values()):
+        device.synchronize()
+
+
+def _open(driver: str, index: int) -> "Device":
+    # IREE's runtime takes most of a second to import, which plain PyTorch code should not pay.
+    from .cpu import CpuDevice
+
+    if driver != IREE_DEVICE_MAP["cpu"] or index:
+        raise DeviceUnavailableError(f"there is no device {driver}:{index}")
+    return CpuDevice()

@@ -1,0 +1,99 @@
+"""A pool of device buffers in size classes. Fresh memory costs page faults, which triple a large add."""
+
+from collections.abc import Callable
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+_LARGE = 1 << 16
+_SMALL_BLOCKS_KEPT = 256
+# Idle blocks may raise the pool above its highest use by this share, and never exceed the cap.
+_SLACK = 0.25
+_SLACK_BYTES = 16 << 20
+_MAX_IDLE_BYTES = 4 << 30
+
+
+class Block:
+    """One allocation. `host` is its memory as bytes, where the host can reach it."""
+
+    __slots__ = ("buffer", "home", "host", "ref", "size")
+
+    def __init__(self, buffer: rt.HalBuffer, host: np.ndarray | None = None) -> None:
+        self.buffer = buffer
+        self.ref = buffer.ref
+        self.host: Any = host
+        self.size = 0
+        self.home: Callable[[Block], None] = _forget
+
+
+def _forget(block: Block) -> None:
+    pass
+
+
+def size_class(nbytes: int) -> int:
+    """Rounds up to one of eight sizes per power of two."""
+    grain = max(64, 1 << max((nbytes - 1).bit_length() - 4, 0))
+    return max(64, -(-nbytes // grain) * grain)
+
+
+class Pool:
+    """It takes no lock: blocks come back from finalizers, on any thread, and each step is atomic."""
+
+    def __init__(self, create: Callable[[int], Block]) -> None:
+        self._create = create
+        self._small: dict[int, Callable[[], Block]] = {}
+        self._large: dict[int, list[Block]] = {}
+        self.used = self.idle = self.peak = 0
+
+    def source(self, nbytes: int) -> Callable[[], Block]:
+        """A function that hands out blocks of at least `nbytes`."""
+        size = size_class(nbytes)
+        if size >= _LARGE:
+            return lambda: self._take_large(size)
+        if size not in self._small:
+            self._small[size] = self._small_source(size)
+        return self._small[size]
+
+    def _small_source(self, size: int) -> Callable[[], Block]:
+        free: list[Block] = []
+
+        def give_back(block: Block) -> None:
+            if len(free) < _SMALL_BLOCKS_KEPT:
+                free.append(block)
+
+        def take() -> Block:
+            try:
+                return free.pop()
+            except IndexError:
+                block = self._create(size)
+                block.size, block.home = size, give_back
+                return block
+
+        return take
+
+    def _take_large(self, size: int) -> Block:
+        try:
+            block = self._large[size].pop()
+            self.idle -= size
+        except (KeyError, IndexError):
+            self.trim(int(max(self.peak, self.used + size) * (1 + _SLACK)) + _SLACK_BYTES - self.used - size)
+            block = self._create(size)
+            block.size, block.home = size, self._give_back_large
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        return block
+
+    def _give_back_large(self, block: Block) -> None:
+        self.used -= block.size
+        if self.idle + block.size <= _MAX_IDLE_BYTES:
+            self.idle += block.size
+            # Re-inserting keeps the classes in order of last use.
+            free = self._large[block.size] = self._large.pop(block.size, [])
+            free.append(block)
+
+    def trim(self, limit: int = 0) -> None:
+        """Frees idle blocks, least recently used first, until at most `limit` bytes are idle."""
+        for free in list(self._large.values()):
+            while free and self.idle > limit:
+                self.idle -= free.pop().size

@@ -1,0 +1,150 @@
+"""`wrap` and `unwrap`."""
+
+import collections.abc
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import torch_internals as internals
+from ..backends.base import TorchMLIREagerBackend
+from ..backends.iree import resolve_backend
+from ..dispatch import transfer
+from ..dispatch.dispatcher import to_host
+from ..dispatch.host import is_strided_cpu
+from ..dispatch.wrapper import DeviceTensor
+from ..errors import EagerIREEError
+from ..graph import strides as st
+
+Device = str | torch.device | TorchMLIREagerBackend | None
+
+
+def _backend_of(tensor: torch.Tensor) -> TorchMLIREagerBackend | None:
+    return tensor._state[1].backend if isinstance(tensor, DeviceTensor) else None
+
+
+def _copy(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
+    """The tensor's values on `backend`, or on the host, without gaps and without history."""
+    with internals.unobserved():
+        plain = to_host(tensor) if isinstance(tensor, DeviceTensor) else tensor.detach().cpu()
+        if plain._is_zerotensor() or not st.is_dense(plain.shape, plain.stride()):
+            plain = plain.clone()
+        plain = plain.resolve_conj().resolve_neg()
+        return plain if backend is None else transfer.to_device(backend, plain)
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
+        return _copy(tensor, backend)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.origin, ctx.device = _backend_of(inputs[0]), inputs[0].device
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        moved = gradient if _backend_of(gradient) is ctx.origin else _Move.apply(gradient, ctx.origin)
+        return moved.to(ctx.device), None
+
+
+def _move(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
+    if _backend_of(tensor) is backend:
+        return tensor
+    if not tensor.is_leaf and torch.is_grad_enabled():
+        return _Move.apply(tensor, backend)
+    moved = _copy(tensor, backend).requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    if isinstance(tensor, torch.nn.Parameter):
+        moved = torch.nn.Parameter(moved, tensor.requires_grad)
+        vars(moved).update({k: v for k, v in vars(tensor).items() if k not in ("_state", "_is_param")})
+    if tensor.is_leaf and tensor.grad is not None:
+        moved.grad = _move(tensor.grad, backend)
+    return moved
+
+
+def _require_movable(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        raise EagerIREEError("a lazy module has no parameters to wrap yet: call it once first")
+    if tensor.is_meta:
+        raise EagerIREEError("a meta tensor has no values to wrap")
+    if not is_strided_cpu(tensor.cpu()):
+        kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
+        raise EagerIREEError(f"only dense, strided tensors can be wrapped, and this one is {kind}")
+
+
+def move_tensor(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+    if isinstance(tensor, DeviceTensor):
+        return tensor if device is None else _move(tensor, resolve_backend(device))
+    _require_movable(tensor)
+    internals.refuse_shallow_copies(DeviceTensor)
+    return _move(tensor, resolve_backend(device))
+
+
+def _move_module(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """A parameter keeps its identity where it can, so that an optimizer made earlier still holds it."""
+    tables = [table for child in module.modules() for table in internals.module_tables(child)]
+    places = [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
+    for table, name in places:
+        _require_movable(table[name])
+    done: dict[int, tuple[torch.Tensor | None, torch.Tensor]] = {}
+    for table, name in places:
+        old = table[name]
+        if id(old) not in done:
+            new = move(old)
+            swapped = new is not old and isinstance(old, torch.nn.Parameter) and _swap(old, new)
+            done[id(old)] = (None, old) if swapped else (old, new)
+        table[name] = done[id(old)][1]
+    internals.reapply(module)
+
+
+def _swap(old: torch.Tensor, new: torch.Tensor) -> bool:
+    try:
+        torch.utils.swap_tensors(old, new)
+    except RuntimeError:  # A graph, a view or a weak reference holds the old one.
+        return False
+    return True
+
+
+def _map(value: Any, move: Callable[[torch.Tensor], torch.Tensor], seen: dict[int, Any]) -> Any:
+    if isinstance(value, torch.Tensor):
+        if id(value) not in seen:
+            seen[id(value)] = move(value)
+        return seen[id(value)]
+    if isinstance(value, torch.nn.Module):
+        _move_module(value, move)
+        return value
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        items = [_map(item, move, seen) for item in value]
+        return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, collections.abc.Mapping):
+        mapped = copy.copy(value) if isinstance(value, collections.abc.MutableMapping) else dict(value)
+        for key, item in value.items():
+            mapped[key] = _map(item, move, seen)
+        return mapped
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        mapped = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(mapped, field.name, _map(getattr(value, field.name), move, seen))
+        return mapped
+    return value
+
+
+def wrap(obj: Any, device: Device = None) -> Any:
+    """Moves tensors to an IREE device, like `.to(device)`.
+
+    A tensor is copied with its dtype, dense strides and `requires_grad`; a leaf stays a leaf, and
+    gradients flow back through any other. A module is changed in place and returned, with tied weights
+    still tied. Lists, tuples, mappings and dataclasses are mapped, and anything else is returned as it is.
+
+    `device` is a name in `IREE_DEVICE_MAP` or a backend. It defaults to `EAGER_IREE_DEVICE`, or ``cpu``;
+    but then a tensor that is already on a device stays there.
+    """
+    backend = resolve_backend(device)
+    return _map(obj, lambda tensor: move_tensor(tensor, None if device is None else backend), {})
+
+
+def unwrap(obj: Any) -> Any:
+    """The inverse of `wrap`. The result never shares memory with the device."""
+    return _map(obj, lambda tensor: _move(tensor, None), {})

@@ -1,0 +1,1 @@
+"""Tools for seeing inside the compiler."""

@@ -1,0 +1,144 @@
+"""Every use of a private PyTorch API, so that a new release is checked in one place."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload as Op
+from torch._ops import OpOverloadPacket as OpPacket
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+
+__all__ = ["Op", "OpPacket", "TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_only", "tree_unflatten"]
+
+_Key = torch._C.DispatchKey
+
+make_wrapper = torch.Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+default_torch_dispatch = torch._C._disabled_torch_dispatch_impl
+increment_versions = torch._C._increment_version
+get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def base_name(op: Op) -> str:
+    """``add_`` for ``aten.add_.Tensor``."""
+    return op._opname
+
+
+def sibling(op: Op, name: str) -> OpPacket | None:
+    return getattr(getattr(torch.ops, op.namespace), name, None)
+
+
+def overloads(packet: OpPacket) -> list[Op]:
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
+def _kernel(op: Op, *keys: Any) -> Callable[..., Any] | None:
+    if torch._C._dispatch_has_kernel(op.name()):
+        for key in keys:
+            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                return functools.partial(op._op_dk, key)
+    return None
+
+
+def implicit_kernel(op: Op) -> Callable[..., Any] | None:
+    """The C++ definition of `op` that autograd would have expanded, had it been on."""
+    return None if _kernel(op, _Key.CPU) else _kernel(op, _Key.CompositeImplicitAutograd)
+
+
+def explicit_kernel(op: Op) -> Callable[..., Any] | None:
+    """A C++ definition of `op` for all devices, in terms of other ops."""
+    return _kernel(op, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
+
+
+def decomposition(op: Op) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)
+
+
+def set_lazy_flags(tensor: torch.Tensor, conjugated: bool, negated: bool) -> None:
+    torch._C._set_conj(tensor, conjugated)
+    torch._C._set_neg(tensor, negated)
+
+
+@functools.cache
+def _anchor() -> torch.Tensor:
+    return torch.empty(64, dtype=torch.uint8, device="cpu")
+
+
+def hollow_storage(nbytes: int) -> torch.UntypedStorage:
+    """A CPU storage that claims `nbytes` and has none. Only view ops may be run on it."""
+    return torch._C._construct_storage_from_data_pointer(_anchor().data_ptr(), torch.device("cpu"), nbytes)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hides our own use of plain tensors from the user's modes, autocast and autograd."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with contextlib.ExitStack() as stack:
+        if torch._C._len_torch_dispatch_stack():
+            stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C._DisableFuncTorch())
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        yield
+
+
+@contextlib.contextmanager
+def fake_tensors() -> Iterator[None]:
+    """Inside, new tensors have the metadata that PyTorch's CPU kernels would give, and no values."""
+    import logging
+
+    from torch._subclasses import fake_tensor
+
+    level = fake_tensor.log.level
+    fake_tensor.log.setLevel(logging.CRITICAL)  # It logs a traceback for each invalid call.
+    try:
+        with fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
+            yield
+    finally:
+        fake_tensor.log.setLevel(level)
+
+
+def mark_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` hold for a tensor subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def module_tables(module: torch.nn.Module) -> Sequence[dict[str, Any]]:
+    """A module's own parameters and buffers, by name."""
+    return module._parameters, module._buffers
+
+
+def reapply(module: torch.nn.Module) -> None:
+    """Lets modules that cache their parameters, as RNNs do, look them up again."""
+    for child in module.modules():
+        if isinstance(child, torch.nn.RNNBase):
+            child._init_flat_weights()
+
+
+@functools.cache
+def refuse_shallow_copies(between: type) -> object:
+    """Makes `plain.data = wrapped` an error: PyTorch would leave `plain` with a null pointer."""
+
+    def compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
+        if isinstance(source, between) != isinstance(target, between):
+            return False
+        return torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk(
+            _Key.CompositeImplicitAutograd, target, source
+        )
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("AutogradCPU", "Python"):
+        library.impl("_has_compatible_shallow_copy_type", compatible, key)
+    return library
