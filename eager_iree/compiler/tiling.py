@@ -7,9 +7,11 @@ from typing import NamedTuple
 from ..graph.spec import Spec
 from .codegen.constants import GPU_WORKGROUP, PANEL, THIN_ROWS, TILE_ROWS
 
-# Waking the thread pool costs about 30 microseconds, so shorter work runs on the caller's thread.
-_PARALLEL_MICROSECONDS = 70
-_TILES_PER_THREAD = 4
+# Starting the workers costs about 15 microseconds, so shorter work runs on the caller's thread.
+_PARALLEL_MICROSECONDS = 40
+_TILE_MICROSECONDS = 10
+_TILES_PER_THREAD = 24
+_TURNED_LINES = 128
 _MAX_GPU_GROUPS = 65535
 _SLOW_OPS = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "erf", "atan", "take"), 20)
 _SLOW_OPS |= {"div": 12, "sqrt": 16, "quotient": 200, "pow": 600, "remainder": 600}
@@ -32,7 +34,7 @@ def _microseconds(spec: Spec, sizes: Sequence[int]) -> float:
         batch, m, n, k = _extents(spec, sizes)
         return batch * n * (k * (m / 40e3 + 1 / 3e3) + m / 4e3)
     cycles = sum(_SLOW_OPS.get(node.op, 1) for node in spec.nodes if node.op not in ("scalar", "const"))
-    cycles += sum({"fixed": 0, "unit": 5}.get(access.step, 30) for access in spec.accesses)
+    cycles += sum({"fixed": 0, "unit": 5, "across": 12}.get(access.step, 30) for access in spec.accesses)
     return math.prod(sizes) * cycles / (3e3 if spec.kind == "serial" else 40e3)
 
 
@@ -55,12 +57,14 @@ def tile_for_cpu(spec: Spec, sizes: Sequence[int], threads: int) -> Tiling:
     time = _microseconds(spec, sizes)
     if threads == 1 or time < _PARALLEL_MICROSECONDS:
         return Tiling((planes, lines, lanes), 1)
-    wanted = threads * min(_TILES_PER_THREAD, 1 + int(time / _PARALLEL_MICROSECONDS / 4))
-    units, order = (1, 1, PANEL), (0, 1, 2)
+    wanted = int(min(max(time / _TILE_MICROSECONDS, threads), threads * _TILES_PER_THREAD))
+    turned = any(access.step == "across" for access in spec.accesses)
+    units, order = (1, _TURNED_LINES if turned else 1, PANEL), (0, 1, 2)
     if spec.kind == "matmul":
         # Tiles that share columns each pack them, so rows are cut last, and only to feed every thread.
         units, order = (1, TILE_ROWS, PANEL), (0, 2, 1)
-        wanted = threads if lines <= THIN_ROWS and planes == 1 else wanted
+        if lines <= THIN_ROWS and spec.accesses[1].step == "unit":
+            wanted = threads  # Long runs of each row of the right operand stream best.
     tile, groups = list(extents), 1
     for dim in order:
         if spec.kind == "matmul" and dim == 1:

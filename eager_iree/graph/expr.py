@@ -24,6 +24,7 @@ Dims: TypeAlias = int | Sequence[int] | None
 # A row this long is reduced in parts when there are too few rows to share between threads.
 _LONG_ROW = 1 << 17
 _PARTS = 32
+_WIDE_PRODUCT = 128
 
 
 class Expr(Value):
@@ -451,7 +452,10 @@ def contract(a: Expr, b: Expr, count: int = 1) -> Expr:
 
 def matmul(a: Expr, b: Expr) -> Expr:
     """The product of matrices, with broadcast batch dimensions."""
-    return contract(a.realize().unsqueeze(-2), b.realize().transpose().unsqueeze(-3))
+    a = a.realize()
+    if a.attr.strides[-2] and a.attr.strides[-1] > 1 and b.shape[-1] > _WIDE_PRODUCT:
+        a = a.copy()  # The kernel reads the left operand along its rows, once per panel of columns.
+    return contract(a.unsqueeze(-2), b.realize().transpose().unsqueeze(-3))
 
 
 def concatenate(parts: Sequence[Expr], dim: int, strides: st.Shape | None = None) -> Expr:

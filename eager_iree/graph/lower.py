@@ -95,7 +95,7 @@ def _loop_nest(kernel: Kernel, stores: list[Place], leaves: list[Place]) -> _Loo
     outer = st.collapse([dim for dim in order if dim not in row_dims], shape, accesses)
     rows = st.collapse(row_dims if in_order else [dim for dim in order if dim in row_dims], shape, accesses)
     if not rows:
-        return _Loops("map", [_padded(outer, 4), []], outer[-1] if outer else None)
+        return _map_nest(outer, memory)
     across = bool(outer) and order[-1] not in row_dims
     if len(rows) > 1 and outer and not in_order:
         across = across or math.prod(shape[dim] for dim in rows[-1]) < _NARROW_WINDOW
@@ -104,6 +104,16 @@ def _loop_nest(kernel: Kernel, stores: list[Place], leaves: list[Place]) -> _Loo
     if in_order:
         return _Loops("serial", [_padded(outer, 3), _padded(rows, 2)], None)
     return _Loops("rows", [_padded(outer, 3), _padded(rows, 2)], rows[-1])
+
+
+def _map_nest(groups: Groups, leaves: list[Place]) -> _Loops:
+    """If an operand is transposed, the dimension that it is contiguous in moves next to the lanes."""
+    lane = groups[-1] if groups else None
+    strided = [place for place in leaves if lane and place.strides[lane[-1]] not in (0, 1)]
+    line = next((group for place in strided for group in groups if place.strides[group[-1]] == 1), None)
+    if line is not None:
+        groups = [group for group in groups[:-1] if group is not line] + [line, groups[-1]]
+    return _Loops("map", [_padded(groups, 4), []], lane)
 
 
 def _product_nest(shape: st.Shape, rank: int, operands: list[Place], others: list[Place]) -> tuple[_Loops, list[Place]]:
@@ -165,6 +175,12 @@ class _Builder:
         self.accesses.append(Access(step, per_row=rows > 0 and not any(strides[-rows:])))
         return len(self.accesses) - 1
 
+    def _turned(self, place: Place) -> Step | None:
+        line, lane = self.dims[-2:]
+        if self.loops.kind == "map" and line and place.strides[line[-1]] == 1 and place.strides[lane[-1]] not in (0, 1):
+            return "across"
+        return None
+
     def node(self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attr: tuple = ()) -> int:
         return self.nodes.setdefault(Node(op, dtypes.NAMES[dtype], args, attr), len(self.nodes))
 
@@ -185,7 +201,7 @@ class _Builder:
             number = ids[0]
         elif op == "load" and place is not None:
             if (place, dtype) not in self.loads:
-                attr = (self.binding(place.buffer, dtype), self.access(place))
+                attr = (self.binding(place.buffer, dtype), self.access(place, self._turned(place)))
                 self.loads[place, dtype] = self.node(op, dtype, attr=attr)
             number = self.loads[place, dtype]
         elif place is not None:

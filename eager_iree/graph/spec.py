@@ -37,7 +37,7 @@ class Binding(NamedTuple):
 class Access(NamedTuple):
     """An affine index. Only the class of its stride along the lanes is compiled in.
 
-    ``across`` marks a matmul operand whose unit stride runs along k rather than along the lanes.
+    ``across`` marks a load whose unit stride runs along the dimension before the lanes (k, in a matmul).
     """
 
     step: Step

@@ -1,21 +1,23 @@
-"""The CPU device: small launches run on the caller's thread, large ones on IREE's thread pool."""
+"""The CPU device: small launches run on the caller's thread, and IREE's workers help with large ones."""
 
 import functools
 import os
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 import torch
 
-from ..compiler.codegen.constants import STACK_BYTES
+from ..compiler.codegen.constants import COUNTER_WORDS
 from ..compiler.target import cpu_target
-from ..compiler.tiling import Tiling, tile_for_cpu
+from ..compiler.tiling import tile_for_cpu
 from ..graph.spec import Number, Spec
 from .array import Array
-from .device import Device, Launcher, Queue, scalar_packer
+from .device import Device, Launcher, Queue, keep_forever, scalar_packer
 from .memory import Block
+from .sharing import Helpers
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
@@ -24,33 +26,26 @@ _ALIGNMENT = 64
 _tiling = functools.lru_cache(maxsize=4096)(tile_for_cpu)
 
 
-def _open(driver: str) -> Queue:
-    return Queue(rt._binding.create_hal_driver(driver), rt.HalDriver.create_default_device)
-
-
 class CpuDevice(Device):
     name = "cpu"
 
     def __init__(self, cpu: str = "host") -> None:
         super().__init__()
         self.target = cpu_target(cpu)
-        self.queue = _open("local-sync")
+        self.queue = Queue(rt._binding.create_hal_driver("local-sync"), rt.HalDriver.create_default_device)
         self._import = self.hal.allocator.import_host_allocation
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
 
     def _forget_threads(self) -> None:
-        self._threaded: dict[int, Queue] = {}
+        self._helpers: dict[int, Helpers] = {}
         self._opening = threading.Lock()
 
-    def threaded_queue(self, threads: int) -> Queue:
+    def helpers(self, threads: int) -> Helpers:
         with self._opening:
-            if threads not in self._threaded:
-                rt.flags.parse_flags(
-                    f"--task_topology_group_count={threads}", f"--task_worker_stack_size={2 * STACK_BYTES}"
-                )
-                self._threaded[threads] = _open("local-task")
-            return self._threaded[threads]
+            if threads not in self._helpers:
+                self._helpers[threads] = keep_forever(Helpers(threads))
+            return self._helpers[threads]
 
     def create_block(self, nbytes: int) -> Block:
         # NumPy asks for huge pages for large arrays, which IREE's allocator does not.
@@ -61,7 +56,7 @@ class CpuDevice(Device):
         start = -raw.ctypes.data % _ALIGNMENT
         return self._block(raw[start : start + nbytes])
 
-    def _block(self, data: np.ndarray) -> Block:
+    def _block(self, data: Any) -> Block:
         return Block(self._import(data, _MEMORY, _USAGE), data)
 
     def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array:
@@ -81,37 +76,40 @@ class CpuDevice(Device):
         self.upload(target, self._bytes(source, source.nbytes))
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        sizes = tuple(scalars[: spec.rank])
+        sizes, pack = tuple(scalars[: spec.rank]), scalar_packer(spec).pack
+        context, function = self.queue.function(module, f"run_{symbol}")
+        invoke, new_list, no_results = context.invoke, rt.VmVariantList, rt.VmVariantList(0)
+        alone, count = self._block(bytearray(pack(*scalars, *_tiling(spec, sizes, 1).sizes))), len(spec.bindings) + 2
 
-        def prepare(queue: Queue, tiling: Tiling) -> Launcher:
-            context, function = queue.function(module, f"run_{symbol}")
-            words = self._import(bytearray(scalar_packer(spec).pack(*scalars, *tiling.sizes)), _MEMORY, _USAGE)
-            return _invoker(context, function, Block(words), tiling.groups, len(spec.bindings) + 2)
+        def launch(arrays: Sequence[Array], words: Block = alone) -> None:
+            arguments = new_list(count)
+            push = arguments.push_ref
+            for array in arrays:
+                push(array.block.ref)
+            push(words.ref)
+            arguments.push_int(1)
+            invoke(function, arguments, no_results)
 
         if _tiling(spec, sizes, 2).groups == 1:
-            return prepare(self.queue, _tiling(spec, sizes, 2))
-        prepared: dict[Queue, Launcher] = {}
+            return launch
+        prepared: dict[Helpers, tuple[rt.VmContext, rt.VmFunction, bytes]] = {}
 
-        def launch(arrays: Sequence[Array]) -> None:
+        def share(arrays: Sequence[Array]) -> None:
             threads = torch.get_num_threads()
-            queue = self.queue if threads == 1 else self._threaded.get(threads) or self.threaded_queue(threads)
-            if queue not in prepared:
-                prepared[queue] = prepare(queue, _tiling(spec, sizes, threads))
-            prepared[queue](arrays)
+            if threads == 1:
+                launch(arrays)
+                return
+            helpers = self._helpers.get(threads) or self.helpers(threads)
+            if helpers not in prepared:
+                planes, lines, lanes = _tiling(spec, sizes, threads).sizes
+                counters = threads.to_bytes(8, "little") + bytes(8 * COUNTER_WORDS * (threads + 2))
+                template = pack(*scalars, -planes, lines, lanes) + counters
+                prepared[helpers] = (*helpers.queue.function(module, f"record_{symbol}"), template)
+            helper_context, record, template = prepared[helpers]
+            words = self._block(bytearray(template))
+            try:
+                helpers.start(helper_context, record, arrays, words)
+            finally:  # Even after Ctrl-C, the workers must be done before their storages are reused.
+                launch(arrays, words)
 
-        return launch
-
-
-def _invoker(context: rt.VmContext, function: rt.VmFunction, words: Block, groups: int, count: int) -> Launcher:
-    invoke, new_list, no_results = context.invoke, rt.VmVariantList, rt.VmVariantList(0)
-
-    def launch(arrays: Sequence[Array]) -> None:
-        arguments = new_list(count)
-        push = arguments.push_ref
-        for array in arrays:
-            push(array.block.ref)
-        push(words.ref)
-        arguments.push_int(groups)
-        invoke(function, arguments, no_results)
-
-    return launch
+        return share

@@ -219,6 +219,23 @@ class Builder:
         where, types = self._indexed(memory, at, offsets, mask)
         self.line(f"vector.scatter {where}, {value} : {types}")
 
+    def fetch_add(self, memory: Memory, at: Register, amount: int) -> Register:
+        """Adds atomically, and gives the old value as an index."""
+        operands = f"{self.const(amount, memory.element)}, {memory.name}[{at}]"
+        types = f"({memory.element}, {memory.type}) -> {memory.element}"
+        return self.index(self.define(f"memref.atomic_rmw addi {operands} : {types}", memory.element))
+
+    def transpose(self, rows: Registers) -> list[Register]:
+        """The columns of a square of vectors."""
+        vectors, lanes = list(rows), len(rows)
+        for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+            low = [j + lanes - bit if j & bit else j for j in range(lanes)]
+            high = [j + lanes if j & bit else j + bit for j in range(lanes)]
+            for i in (i for i in range(lanes) if not i & bit):
+                pair = vectors[i], vectors[i + bit]
+                vectors[i], vectors[i + bit] = self.shuffle(*pair, low), self.shuffle(*pair, high)
+        return vectors
+
     def prefetch(self, memory: Memory, at: Register) -> None:
         self.line(f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}")
 
@@ -249,6 +266,23 @@ class Builder:
         self._region(lambda: body(counter, *inner))
         self.line("}")
         return results
+
+    def repeat(
+        self, first: Registers, condition: Callable[[Register], Register], body: Callable[[Register], Registers]
+    ) -> None:
+        """A while loop over one index, which `body` advances."""
+        tested, current = self._fresh("index"), self._fresh("index")
+        self.line(f"{self._fresh('index')} = scf.while ({tested} = {first[0]}) : (index) -> index {{")
+        self._region(lambda: self.line(f"scf.condition({condition(tested)}) {tested} : index"))
+        self.line(f"}} do {{ ^body({current}: index):")
+        self._region(lambda: body(current))
+        self.line("}")
+
+    def chunks(
+        self, extent: tuple[Register, Register], size: Register | int, body: Callable[[tuple[Register, Register]], None]
+    ) -> None:
+        """Loops over a range in pieces of at most `size`."""
+        self.loop(*extent, size, lambda start: body((start, (start + size).min(extent[1]))))
 
     def branch(
         self,

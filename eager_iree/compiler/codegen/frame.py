@@ -28,16 +28,13 @@ class Machine(NamedTuple):
         return not self.vector_bytes
 
 
-Range = tuple[Register, Register]
-
-
 class Frame:
     def __init__(self, spec: Spec, program: Program, machine: Machine, layout: str) -> None:
         self.spec, self.program, self.machine = spec, program, machine
         self.builder = b = Builder()
         elements = [STORAGE_TYPES[binding.dtype] for binding in spec.bindings] + ["i64"]
-        *self.bindings, self._words = (self._bind(i, element, layout) for i, element in enumerate(elements))
-        words = [b.index(b.load(self._words, i)) for i in range(spec.geometry_length)]
+        *self.bindings, self.words = (self._bind(i, element, layout) for i, element in enumerate(elements))
+        words = [b.index(b.load(self.words, i)) for i in range(spec.geometry_length)]
         geometry = spec.geometry(words)
         self.sizes: list[Register] = list(geometry.sizes)  # type: ignore[arg-type]
         self.accesses: list[tuple[Register, list[Register]]] = geometry.accesses  # type: ignore[assignment]
@@ -52,22 +49,12 @@ class Frame:
         return Memory(b.define(text, element).name, type_, element)
 
     def _value(self, position: int, dtype: str) -> Register:
-        word = self.builder.load(self._words, position)
+        word = self.builder.load(self.words, position)
         if dtype == "i1":
             return self.builder.compare("ne", word, 0)
         if dtype.endswith("32"):
             word = word.cast("arith.trunci", "i32")
         return word.cast("arith.bitcast", dtype) if dtype.startswith("f") else word
-
-    def tile(self, extents: Registers) -> list[Range]:
-        """This workgroup's range along each of three extents, slowest first."""
-        b = self.builder
-        first = self.spec.geometry_length + len(self.values)
-        sizes = [b.index(b.load(self._words, first + i)) for i in range(3)]
-        counts = [extent.ceil_div(size) for extent, size in zip(extents, sizes)]
-        group = unravel(b.define("hal.interface.workgroup.id[0] : index", "index"), counts)
-        starts = [number * size for number, size in zip(group, sizes)]
-        return [(start, (start + size).min(extent)) for start, size, extent in zip(starts, sizes, extents)]
 
     def for_each_thread(self, sizes: Registers, body: Callable[[list[Register]], None]) -> None:
         """Spreads the points of `sizes` over a GPU's threads, however many were launched."""

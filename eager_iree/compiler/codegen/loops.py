@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 
 from ...graph.spec import Store
-from .builder import Register, Registers, product, unravel
+from .builder import Register, Registers, dot, product, unravel
 from .frame import Frame
 from .point import Point, combine, uniform_instructions
+from .tiles import Range, for_each_tile
 
 # A float32 sum adds this many terms per lane before it moves them into a float64 total.
 _SUM_BLOCK = 32
+_TURN_COLUMNS = 128
 
 
 def emit(frame: Frame) -> None:
@@ -22,27 +24,79 @@ def emit(frame: Frame) -> None:
     across = spec.kind in ("map", "columns")
     lanes = {"map": native, "rows": 2 * native, "columns": 2 * native, "serial": 0}[spec.kind]
     line_dim = outer - 2 if across else outer - 1
+    lane_dim = outer - 1 if across else spec.rank - 1
     planes = frame.sizes[:line_dim]
-    plane_range, line_range, lane_range = frame.tile(
-        [product(planes), frame.sizes[line_dim], frame.sizes[outer - 1] if across else b.const(1)]
-    )
+    turned = _TurnedLoads(frame, lanes)
 
-    def line(coordinates: list[Register]) -> None:
-        lane_dim = outer - 1 if across else spec.rank - 1
-        point = Point(frame, coordinates + origin[len(coordinates) :], lane_dim, lanes)
+    def line(point: Point, lane_range: Range, load: Callable[[Point], None] = lambda _: None) -> None:
         if not across:
             _finish(point)
             return
         if spec.kind == "map":
             point.compute(uniform_instructions(frame))
-        peel = spec.kind == "map"
-        b.lane_loop(*lane_range, lanes, lambda i, mask: _finish(point.at(lane_dim, [i], mask)), peel=peel)
 
-    def plane(number: Register) -> None:
-        coordinates = unravel(number, planes)
-        b.loop(*line_range, 1, lambda i: line([*coordinates, i]))
+        def vector(i: Register, mask: Register | None) -> None:
+            inner = point.at(lane_dim, [i], mask)
+            load(inner)
+            _finish(inner)
 
-    b.loop(*plane_range, 1, plane)
+        b.lane_loop(*lane_range, lanes, vector, peel=spec.kind == "map")
+
+    def tile(plane_range: Range, line_range: Range, lane_range: Range) -> None:
+        def plane(number: Register) -> None:
+            corner = Point(frame, unravel(number, planes) + origin[line_dim:], lane_dim, lanes)
+
+            def block(lines: Range, columns: Range) -> None:
+                turned.fill(corner, lines, columns)
+                b.loop(*lines, 1, lambda i: line(corner.at(line_dim, [i]), columns, turned.reader(lines, columns)))
+
+            if turned.buffers:
+                b.chunks(lane_range, _TURN_COLUMNS, lambda c: b.chunks(line_range, lanes, lambda r: block(r, c)))
+            else:
+                b.loop(*line_range, 1, lambda i: line(corner.at(line_dim, [i]), lane_range))
+
+        b.loop(*plane_range, 1, plane)
+
+    for_each_tile(frame, [product(planes), frame.sizes[line_dim], frame.sizes[outer - 1] if across else b.const(1)], tile)
+
+
+class _TurnedLoads:
+    """Loads whose unit stride runs across the lanes. They are transposed in registers, a block of lines at a time."""
+
+    def __init__(self, frame: Frame, lanes: int) -> None:
+        self.frame, self.lanes = frame, lanes
+        self.buffers = {
+            number: frame.builder.stack(lanes * _TURN_COLUMNS, frame.bindings[node.attr[0]].element)
+            for number, (op, _, _, node) in enumerate(frame.program.instructions)
+            if op == "parameter" and node.op == "load" and frame.spec.accesses[node.attr[1]].step == "across"
+        }
+
+    def fill(self, corner: Point, lines: Range, columns: Range) -> None:
+        b, lanes = self.frame.builder, self.lanes
+        mask = b.first_lanes(lines[1] - lines[0], lanes)
+
+        def square(column: Register) -> None:
+            for number, buffer in self.buffers.items():
+                binding, access = self.frame.program.instructions[number].attr.attr
+                memory, (offset, strides) = self.frame.bindings[binding], self.frame.accesses[access]
+                start = offset + dot(corner.coordinates, strides) + lines[0]
+                starts = [start + (column + i).min(columns[1] - 1) * strides[-1] for i in range(lanes)]
+                for at in starts:
+                    b.prefetch(memory, at + 2 * lanes)
+                for i, vector in enumerate(b.transpose([b.load(memory, at, lanes, mask) for at in starts])):
+                    b.store(buffer, column - columns[0] + i * _TURN_COLUMNS, vector)
+
+        b.loop(*columns, lanes, square)
+
+    def reader(self, lines: Range, columns: Range) -> Callable[[Point], None]:
+        def load(point: Point) -> None:
+            b, (line, column) = point.builder, point.coordinates[-2:]
+            for number, buffer in self.buffers.items():
+                value = b.load(buffer, (line - lines[0]) * _TURN_COLUMNS + column - columns[0], self.lanes)
+                is_bool = self.frame.program.instructions[number].type == "i1"
+                point.known[number] = b.compare("ne", value, 0) if is_bool else value
+
+        return load
 
 
 def _finish(point: Point) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from .builder import Memory, Register, Registers, dot, product, unravel
 from .constants import PANEL, THIN_ROWS, TILE_ROWS
-from .frame import Frame, Range
+from .frame import Frame
+from .tiles import Range, for_each_tile
 from .point import Point, from_bfloat, uniform_instructions
 
 _BLOCK_BYTES = 3072  # of one column of a packed block
@@ -87,9 +88,8 @@ class _CpuProduct(_Product):
     def emit(self) -> None:
         frame, b = self.frame, self.b
         batch_sizes = frame.sizes[self.batch]
-        batches, rows, columns = frame.tile([product(batch_sizes), self.rows, self.columns])
 
-        def one_batch(number: Register) -> None:
+        def one_batch(number: Register, rows: Range, columns: Range) -> None:
             self.coordinates = unravel(number, batch_sizes)
             self.left_start, self.right_start = (
                 start + dot(self.coordinates, strides) for start, strides in frame.accesses[:2]
@@ -102,10 +102,10 @@ class _CpuProduct(_Product):
                 thin = thin & self.left_step.eq(1)
             b.branch(thin, lambda: self._thin(rows, columns), lambda: self._blocked(rows, columns))
 
-        b.loop(*batches, 1, one_batch)
+        def tile(batches: Range, rows: Range, columns: Range) -> None:
+            b.loop(*batches, 1, lambda number: one_batch(number, rows, columns))
 
-    def _chunks(self, extent: Range, size: int | Register, body: Callable[[Register, Register], None]) -> None:
-        self.b.loop(*extent, size, lambda start: body(start, (start + size).min(extent[1])))
+        for_each_tile(frame, [product(batch_sizes), self.rows, self.columns], tile)
 
     def _finish_row(self, row: Register, columns: Range, at: Register) -> None:
         """Applies the tail to the sums of one row, which start at `at`, and stores the results."""
@@ -127,17 +127,17 @@ class _CpuProduct(_Product):
     def _thin(self, rows: Range, columns: Range) -> None:
         """A few rows are bound by the speed of reading the right operand, so it is not packed."""
 
-        def block(start: Register, stop: Register) -> None:
+        def block(part: Range) -> None:
             def row(number: Register) -> None:
                 left = self.left_start + self.offset(0, self.m, number)
-                (self._dots if self.mode == "across" else self._scaled_rows)(left, (start, stop))
-                self._finish_row(number, (start, stop), self.b.const(0))
+                (self._dots if self.mode == "across" else self._scaled_rows)(left, part)
+                self._finish_row(number, part, self.b.const(0))
 
             self.b.loop(*rows, 1, row)
 
         # Blocks small enough that a second row finds them in the cache.
         size = self.b.const(PANEL if self.mode == "across" else _THIN_COLUMNS)
-        self._chunks(columns, size, block)
+        self.b.chunks(columns, size, block)
 
     def _dots(self, left: Register, columns: Range) -> None:
         b = self.b
@@ -190,24 +190,22 @@ class _CpuProduct(_Product):
             pack(panel, depths)
             ahead = self._next_block(panel, depths)
 
-            def tile(first: Register, stop: Register) -> None:
+            def tile(tile_rows: Range) -> None:
+                first, stop = tile_rows
                 at = (first - block_rows[0]) * PANEL
-                self._tile((first, stop), panel, depths, at, ahead((first - block_rows[0]) // TILE_ROWS))
+                self._tile(tile_rows, panel, depths, at, ahead((first - block_rows[0]) // TILE_ROWS))
 
                 def finish() -> None:
                     b.loop(first, stop, 1, lambda row: self._finish_row(row, panel, at + (row - first) * PANEL))
 
                 b.branch(depths[1].eq(self.depth), finish)
 
-            self._chunks(block_rows, TILE_ROWS, tile)
+            b.chunks(block_rows, TILE_ROWS, tile)
 
         def panel(block_rows: Range, panel_columns: Range) -> None:
-            self._chunks((b.const(0), self.depth), depth, lambda *ks: block(block_rows, panel_columns, ks))  # type: ignore[arg-type]
+            b.chunks((b.const(0), self.depth), depth, lambda depths: block(block_rows, panel_columns, depths))
 
-        def row_block(*block_rows: Register) -> None:
-            self._chunks(columns, PANEL, lambda *ns: panel(block_rows, ns))  # type: ignore[arg-type]
-
-        self._chunks(rows, _BLOCK_ROWS, row_block)
+        b.chunks(rows, _BLOCK_ROWS, lambda part: b.chunks(columns, PANEL, lambda strip: panel(part, strip)))
 
     def _slot(self, k: Register, column: Register) -> Register:
         """Where an element of the block lies once packed: [strip of columns][k][column]."""
@@ -235,14 +233,8 @@ class _CpuProduct(_Product):
 
             def square(k: Register, mask: Register | None) -> None:
                 vectors = [self.widen(b.load(self.right, start + k, lanes, mask)) for start in starts]
-                for bit in (1 << power for power in range(lanes.bit_length() - 1)):
-                    low = [j + lanes - bit if j & bit else j for j in range(lanes)]
-                    high = [j + lanes if j & bit else j + bit for j in range(lanes)]
-                    for i in (i for i in range(lanes) if not i & bit):
-                        pair = vectors[i], vectors[i + bit]
-                        vectors[i], vectors[i + bit] = b.shuffle(*pair, low), b.shuffle(*pair, high)
                 at = self._slot(k - depths[0], first - panel[0])
-                for i, vector in enumerate(vectors):
+                for i, vector in enumerate(b.transpose(vectors)):
                     b.store(self.packed, at + i * self.width, vector)
 
             b.lane_loop(*depths, lanes, square, peel=False)
@@ -336,6 +328,8 @@ class _CpuProduct(_Product):
         numbers = [(rows[0] + i).min(rows[1] - 1) for i in range(TILE_ROWS)]
         starts = [self.left_start + self.offset(0, self.m, number) for number in numbers]
 
+        next_tile = self.frame.accesses[0][1][self.m.stop - 1] * TILE_ROWS
+
         def multiply(column: Register, vectors: int) -> None:
             slot = self._slot(b.const(0), column)
 
@@ -352,6 +346,9 @@ class _CpuProduct(_Product):
 
             def run(first: Register, *totals: Register) -> Registers:
                 prefetch(first)
+                if not self.tables:
+                    for start in starts:
+                        b.prefetch(self.left, start + next_tile + (depths[0] + first) * self.left_step)
                 return b.loop(first, (first + _PREFETCH_EVERY).min(count), 1, step, totals)
 
             totals = b.loop(0, count, _PREFETCH_EVERY, run, [self.zero] * (TILE_ROWS * vectors))
