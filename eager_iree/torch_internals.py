@@ -142,3 +142,15 @@ def refuse_shallow_copies(between: type) -> object:
     for key in ("AutogradCPU", "Python"):
         library.impl("_has_compatible_shallow_copy_type", compatible, key)
     return library
+
+
+_modes, _function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
+_tracing, _profiling = torch._C._is_tracing, torch._C._autograd._profiler_enabled
+_forward_ad, _transforms = torch.autograd.forward_ad, torch._C._are_functorch_transforms_active
+
+
+def is_unobserved() -> bool:
+    """Whether an op that needs no gradient would reach `__torch_dispatch__` with nothing else seeing it."""
+    return not (
+        _modes() or _function_mode() or _tracing() or _profiling() or _transforms() or _forward_ad._current_level >= 0
+    )

@@ -1,10 +1,11 @@
 """How one kind of call runs as kernels."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import CompileError, UnsupportedOpError
-from ..graph.nodes import Buffer
+from ..graph.nodes import Buffer, contains_product
 from ..ops.context import Meta
 from . import host, trace
 from .metadata import Description
@@ -18,7 +19,10 @@ class _NotCompiled(CompileError, UnsupportedOpError):
 
 
 class KernelPlan:
-    """`targets` are the operands that take the results; if there are none, `layouts` are new tensors."""
+    """`targets` are the operands that take the results; if there are none, `layouts` are new tensors.
+
+    A plan that `leads` starts a fused region. One that is `direct` has its kernels, and no guard.
+    """
 
     def __init__(self, call: Call, description: Description) -> None:
         self.call = call
@@ -32,14 +36,31 @@ class KernelPlan:
         buffers = [Buffer(0, operand.layout.dtype, slot) for slot, operand in enumerate(call.operands)]
         operands = [trace.load(buffers[base], layout.meta, delta) for layout, base, delta in call.operands]
         values, checks = trace.apply_rule(call, operands, len(operands), self.results)
-        self.fusable = not checks and not any(buffer.writes for buffer in buffers)
+        self.has_checks = bool(checks)
+        targets = [call.operands[number] for number in self.targets]
+        self.fusable = (
+            not checks
+            and not any(buffer.writes for buffer in buffers)
+            and len({target.base for target in targets}) == len(targets)
+        )
         fresh: list[Buffer] = []
         for number, (value, meta) in enumerate(zip(values, self.results)):
             if not self.targets and meta is not None:
                 fresh.append(trace.store_fresh(value, meta, fresh))
             elif value is not None:
                 trace.store(value, operands[self.targets[number]])
-        self.program = Program(call.backend, call.signature.name, buffers, fresh, checks)
+        self.written = {buffer.slot for buffer in buffers if buffer.writes}
+        self.shape = next((meta.shape for meta in self.results if meta is not None), ())
+        self.leads = contains_product(fresh + buffers)
+        self.direct = False
+        self._graph: Any = buffers, fresh, checks
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """Scheduled on first use: an op that is always fused needs no program of its own."""
+        program = Program(self.call.backend, self.call.signature.name, *self._graph)
+        self._graph = None
+        return program
 
     def returned(self, outputs: Sequence[Storage], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What the op returns, given the storages of its new results."""
@@ -64,11 +85,12 @@ class Job(NamedTuple):
         return self.storages[len(self.plan.call.operands) :]
 
     def ready(self) -> bool:
-        return _or_true(self.plan.program.ready)
+        return self.plan.program.ready()
 
     def run(self) -> None:
         try:
             self.plan.program.run(self.storages, self.values)
+            self.plan.direct = not self.plan.has_checks
             return
         except (CheckFailed, CompileError) as error:
             failure = error
@@ -87,10 +109,3 @@ class Job(NamedTuple):
         fresh = [value for value in flatten(results) if value is not None]
         for storage, layout, value in zip(self.outputs, self.plan.layouts, fresh):
             host.fill_storage(storage, layout, value)
-
-
-def _or_true(ready: Callable[[], bool]) -> bool:
-    try:
-        return ready()
-    except CompileError:  # Running meets it again, and recovers.
-        return True

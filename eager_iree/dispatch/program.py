@@ -9,6 +9,7 @@ import torch
 from ..backends.base import ImportedModule, TorchMLIREagerBackend
 from ..config import log
 from ..counters import counters
+from ..errors import CompileError
 from ..graph import dtypes
 from ..graph.lower import Launch, lower
 from ..graph.nodes import Buffer
@@ -74,8 +75,6 @@ class Program:
         checks: Checks,
     ) -> None:
         self.backend, self.name = backend, name
-        self.written = {buffer.slot for buffer in operands if buffer.writes}
-        self.has_checks = bool(checks)
         done: set[Buffer] = set()
         launches: list[Launch] = []
         flags: dict[int, tuple[Buffer, str]] = {}
@@ -111,7 +110,10 @@ class Program:
 
     def ready(self) -> bool:
         """Whether it would run without waiting for a compiler."""
-        return self.has_run or all(kernel.ready() for kernel in self.request() if hasattr(kernel, "ready"))
+        try:
+            return self.has_run or all(kernel.ready() for kernel in self.request() if hasattr(kernel, "ready"))
+        except CompileError:  # Running meets it again, and recovers.
+            return True
 
     def _bind(self, values: tuple) -> list[tuple[Callable, _Step]]:
         bound = []

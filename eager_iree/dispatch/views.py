@@ -14,11 +14,9 @@ from .signature import Signature, substitute
 from .transfer import read_bytes, write_bytes
 from .wrapper import DeviceTensor, Layout, State, Storage, new_tensor, rebind
 
-_MAX_PLANS = 8192
+_MAX_PLANS = 2048  # for each op
 # Where these start depends on more than where their operand starts.
 _ABSOLUTE = ("as_strided", "as_strided_", "view_as_real", "view_as_complex", "_reshape_alias")
-
-_plans: dict[tuple, Any] = {}
 
 
 def hollow(storage: Storage, layout: Layout, offset: int) -> torch.Tensor:
@@ -42,21 +40,24 @@ def _plan(signature: Signature, state: State, args: Sequence[Any], kwargs: dict[
 
 def view_handler(signature: Signature) -> Any:
     absolute = internals.base_name(signature.op) in _ABSOLUTE or signature.name == "aten.view.dtype"
+    lists = any("List" in str(argument.type) for argument in internals.schema(signature.op).arguments)
+    plans: dict[tuple, Any] = {}
     in_inference_mode = torch.is_inference_mode_enabled
 
     def run(_: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any = None) -> Any:
-        source, *rest = args
-        if not isinstance(source, DeviceTensor):
+        source = args[0]
+        try:
+            storage, layout, offset = source._state
+        except AttributeError:
             return signature.op(*args, **kwargs)
-        storage, layout, offset = state = source._state
-        key = (signature, layout, *[tuple(x) if type(x) is list else x for x in rest])
+        key = (layout, *args[1:]) if not lists else (layout, *[tuple(x) if type(x) is list else x for x in args[1:]])
         if kwargs or absolute:
             key += (repr(kwargs), offset, storage.nbytes)
-        plan = _plans.get(key)
+        plan = plans.get(key)
         if plan is None:
-            if len(_plans) >= _MAX_PLANS:
-                _plans.clear()
-            plan = _plans[key] = _plan(signature, state, rest, kwargs)
+            if len(plans) >= _MAX_PLANS:
+                plans.clear()
+            plan = plans[key] = _plan(signature, source._state, args[1:], kwargs)
         # A view is an inference tensor exactly if its base is.
         if source.is_inference() != in_inference_mode():
             with torch.inference_mode(source.is_inference()):

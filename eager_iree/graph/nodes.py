@@ -250,3 +250,17 @@ def walk(roots: Iterable[Value], resolve: Callable[[Value], Value] = lambda node
             stack.append((node, True))
             stack.extend((resolve(arg), False) for arg in reversed(node.args))
     return order
+
+
+def contains_product(buffers: Iterable[Buffer]) -> bool:
+    """Whether filling these buffers takes a matrix product."""
+    seen, stack = set(buffers), list(buffers)
+    while stack:
+        for node in walk(root for write in stack.pop().writes for root in write.roots):
+            if node.op == "matmul":
+                return True
+            source = node.attr.buffer if node.op == "load" else node.attr if node.op == "take" else None
+            if source is not None and source not in seen:
+                seen.add(source)
+                stack.append(source)
+    return False

@@ -84,9 +84,12 @@ def _collect(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:
             depths[buffer] = depth
             order += kernels[buffer]
     needed = {need for found in needs.values() for need in found}
+    early = {(k.depth, k.anchor) for buffer in needed for k in kernels.get(buffer, []) if k.anchor is not None}
     for buffer in targets:
         if buffer not in needed:
             for number, kernel in enumerate(reversed(kernels.get(buffer, []))):
+                if buffer.slot is None and len(buffer.writes) == 1 and (kernel.depth, kernel.anchor) in early:
+                    continue  # It can share its anchor with a temporary's kernel.
                 kernel.depth = _LAST - (0 if buffer.slot is not None else number)
     # Anchored kernels come first, since the others join them.
     return sorted(order, key=lambda kernel: (kernel.depth, kernel.anchor is None and _is_single(kernel)))

@@ -34,6 +34,7 @@ class CpuDevice(Device):
         self.target = cpu_target(cpu)
         self.queue = Queue(rt._binding.create_hal_driver("local-sync"), rt.HalDriver.create_default_device)
         self._import = self.hal.allocator.import_host_allocation
+        self._thread = threading.local()
         self._forget_threads()
         os.register_at_fork(after_in_child=self._forget_threads)
 
@@ -75,15 +76,28 @@ class CpuDevice(Device):
     def copy(self, target: Array, source: Array) -> None:
         self.upload(target, self._bytes(source, source.nbytes))
 
+    def _open_inline(self, module: bytes) -> rt.VmRef:
+        """This thread's one command buffer. Making and submitting one per launch would double its cost."""
+        context, function = self.queue.function(module, "open_inline")
+        results = rt.VmVariantList(1)
+        context.invoke(function, rt.VmVariantList(0), results)
+        self._thread.commands = results.get_as_ref(0)
+        return self._thread.commands
+
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
         sizes, pack = tuple(scalars[: spec.rank]), scalar_packer(spec).pack
-        context, function = self.queue.function(module, f"run_{symbol}")
+        context, function = self.queue.function(module, f"record_{symbol}")
         invoke, new_list, no_results = context.invoke, rt.VmVariantList, rt.VmVariantList(0)
-        alone, count = self._block(bytearray(pack(*scalars, *_tiling(spec, sizes, 1).sizes))), len(spec.bindings) + 2
+        alone, count = self._block(bytearray(pack(*scalars, *_tiling(spec, sizes, 1).sizes))), len(spec.bindings) + 3
+        thread = self._thread
 
         def launch(arrays: Sequence[Array], words: Block = alone) -> None:
             arguments = new_list(count)
             push = arguments.push_ref
+            try:
+                push(thread.commands)
+            except AttributeError:
+                push(self._open_inline(module))
             for array in arrays:
                 push(array.block.ref)
             push(words.ref)

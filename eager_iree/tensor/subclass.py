@@ -13,6 +13,7 @@ from ..backends.iree import resolve_backend
 from ..counters import counters
 from ..dispatch import transfer
 from ..dispatch.dispatcher import dispatch, to_host
+from ..dispatch.operators import add_shortcuts
 from ..dispatch.queue import queue
 from ..dispatch.wrapper import DeviceTensor, Layout, new_tensor, rebind
 from ..ops.context import Meta
@@ -126,3 +127,4 @@ class TorchMLIRTensor(DeviceTensor):
 
 
 DeviceTensor.concrete = TorchMLIRTensor
+add_shortcuts(TorchMLIRTensor)

@@ -2,7 +2,8 @@
 
 For a kernel `k`, `record_k(commands, storages..., scalars, groups)` adds its dispatch to a command
 buffer, and `run_k(storages..., scalars, groups)` runs it and waits. They take raw buffers, so a launch
-allocates nothing.
+allocates nothing. On `local-sync`, the command buffer of `open_inline()` runs each dispatch as it is
+recorded.
 """
 
 import re
@@ -41,6 +42,13 @@ module @kernels {{
     util.global.store %device, @device : !hal.device
     util.global.store %loaded, @loaded : !hal.executable
     util.return
+  }}
+  util.func public @open_inline() -> !hal.command_buffer attributes {{iree.abi.stub}} {{
+    %any = arith.constant -1 : i64
+    %device = util.global.load @device : !hal.device
+    %commands = hal.command_buffer.create device(%device : !hal.device) mode("OneShot|AllowInlineExecution")
+        categories("Transfer|Dispatch") affinity(%any) : !hal.command_buffer
+    util.return %commands : !hal.command_buffer
   }}
 {hosts}
 }}

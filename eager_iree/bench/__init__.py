@@ -1,0 +1,1 @@
+"""Per-op latency beside eager PyTorch: `python -m eager_iree bench`."""

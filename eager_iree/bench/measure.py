@@ -1,0 +1,120 @@
+"""Measures one case: its first compile, a disk hit, and warm calls beside its peers."""
+
+import contextlib
+import copy
+import importlib.metadata
+import os
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import control
+from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
+from ..config import options
+from ..dispatch.signature import flatten, substitute
+from ..errors import UnsupportedOpError
+from ..tensor.moves import wrap
+from .cases import Case
+from .timing import Contender, race, time_calls
+
+# Sums of thousands of terms differ by their order, so errors are judged against the result's size.
+TOLERANCE = 1e-4
+
+
+def machine(device: str) -> dict[str, Any]:
+    processor = platform.processor()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
+    packages = ("torch", "torch-mlir", "iree-base-runtime")
+    return {
+        "processor": f"{processor} ({torch.backends.cpu.get_cpu_capability()})",
+        "threads": torch.get_num_threads(),
+        "device": device,
+        "versions": {package: importlib.metadata.version(package) for package in packages},
+    }
+
+
+@contextlib.contextmanager
+def empty_cache() -> Iterator[None]:
+    before = os.environ.get("EAGER_IREE_CACHE_DIR", "")
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ["EAGER_IREE_CACHE_DIR"] = directory
+        try:
+            yield
+        finally:
+            os.environ["EAGER_IREE_CACHE_DIR"] = before
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest difference over all results, as a share of that result's largest finite value."""
+    worst = 0.0
+    tensors = ([x for x in flatten(side) if isinstance(x, torch.Tensor)] for side in (actual, expected))
+    for ours, theirs in zip(*tensors, strict=True):
+        ours = torch.empty(ours.shape, dtype=torch.float64).copy_(ours.detach())
+        theirs = theirs.detach().cpu().double()
+        if ours.shape != theirs.shape:
+            return float("inf")
+        if theirs.numel():
+            difference = (ours - theirs).abs().masked_fill((ours == theirs) | (ours.isnan() & theirs.isnan()), 0)
+            scale = theirs.abs().nan_to_num(0, 0).max().clamp(min=1e-30)
+            worst = max(worst, (difference.max() / scale).nan_to_num(float("inf")).item())
+    return worst
+
+
+def peer_device(device: str) -> str:
+    """PyTorch's own device beside one of ours: CUDA for CUDA, and otherwise the CPU."""
+    kind, colon, index = device.partition(":")
+    return f"cuda{colon}{index}" if kind in ("cuda", "gpu") and torch.cuda.is_available() else "cpu"
+
+
+def _peer(function: Callable[..., Any], arguments: tuple, device: str) -> Contender:
+    moved = substitute(copy.deepcopy(arguments), lambda x: x.to(device) if isinstance(x, torch.Tensor) else x)
+    return Contender(lambda: function(*moved), torch.cuda.synchronize if device != "cpu" else lambda: None)
+
+
+def _on_device(value: Any, backend: Any) -> Any:
+    """Unlike `wrap`, this keeps the gaps of a strided operand."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    flat = value.as_strided((value.untyped_storage().nbytes() // value.element_size(),), (1,), 0)
+    return wrap(flat, backend).as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def _ours(case: Case, arguments: tuple, device: str, fuse: bool) -> Contender:
+    """On a backend of its own, which has no kernel in memory."""
+    backend = EagerModeIREELinalgOnTensorsBackend(device)
+    moved = substitute(arguments, lambda value: _on_device(value, backend))
+
+    def fused() -> Any:
+        result = case.run(*moved)
+        control.synchronize()  # While the result is held: a fused op that nobody wants is never run.
+        return result
+
+    return Contender(fused if fuse else lambda: case.run(*moved), control.synchronize)
+
+
+def measure(case: Case, device: str, rounds: int, first_calls: bool, inductor: bool) -> dict[str, Any]:
+    """Times are in seconds. Chains run fused, and everything else op by op."""
+    torch.manual_seed(0)
+    arguments, fuse = case.make(), case.group == "chain"
+    row: dict[str, Any] = {"name": case.name, "group": case.group}
+    with torch.no_grad(), options(strict=True, fuse=fuse):
+        try:
+            with empty_cache() if first_calls else contextlib.nullcontext():
+                for field in ("first_compile", "disk_hit") if first_calls else ():
+                    row[field] = time_calls(_ours(case, arguments, device, fuse))
+                contenders = {"torch": _peer(case.run, arguments, peer_device(device))}
+                contenders["iree"] = _ours(case, arguments, device, fuse)
+                row["error"] = relative_error(contenders["iree"].call(), contenders["torch"].call())
+        except UnsupportedOpError as error:
+            return row | {"fallback": str(error).splitlines()[0]}
+        if inductor and case.group != "tiny":
+            torch.compiler.reset()
+            contenders["inductor"] = _peer(torch.compile(case.run, dynamic=False), arguments, peer_device(device))
+        row |= {name: timing._asdict() for name, timing in race(contenders, rounds, 0.02).items()}
+    return row
