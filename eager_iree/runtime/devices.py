@@ -1,5 +1,6 @@
 """Devices by name."""
 
+import os
 import threading
 from typing import TYPE_CHECKING
 
@@ -38,4 +39,4 @@ def _open(driver: str, index: int) -> "Device":
 
     if driver != IREE_DEVICE_MAP["cpu"] or index:
         raise DeviceUnavailableError(f"there is no device {driver}:{index}")
-    return CpuDevice()
+    return CpuDevice(os.environ.get("EAGER_IREE_CPU_TARGET", "").strip() or "host")
