@@ -26,7 +26,7 @@ def _switch(name: str) -> bool:
 def debug_level() -> int:
     """0: silent. 1: each compile, with its cause, and each fallback. 2: each op as well."""
     value = os.environ.get("EAGER_IREE_DEBUG", "").strip().lower()
-    if value.isdigit():
+    if value.isdecimal():
         return int(value)
     if value in _SWITCH_VALUES:
         return int(_SWITCH_VALUES[value])
@@ -52,6 +52,14 @@ def cache_directory() -> Path:
     if chosen:
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eager_iree"
+
+
+def cache_limit() -> int:
+    """The most bytes that the disk cache may hold."""
+    value = os.environ.get("EAGER_IREE_CACHE_MB", "").strip() or "1024"
+    if not value.isdecimal():
+        raise EagerIREEError(f"EAGER_IREE_CACHE_MB={value!r} is not a size: use a whole number of mebibytes")
+    return int(value) << 20
 
 
 class Settings:

@@ -57,6 +57,7 @@ class Build:
             self._start()
         if self._result is None:
             self._wait()
+        self._cache.warn_if_unusable()
         if isinstance(self._result, Failure):
             self._result = self._result.as_error(f"The kernel for {self._request.label}")
         if isinstance(self._result, CompileError):

@@ -1,7 +1,9 @@
 """The kernel cache on disk.
 
 An entry is a checksum, a line of JSON and an IREE module (none, for a remembered failure). Kernels
-that were compiled together are hard links to one file.
+that were compiled together are hard links to one file, whose modification time is their last use.
+
+Entries are machine code, so only a directory and files that no other user can write are trusted.
 """
 
 import contextlib
@@ -10,18 +12,25 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import stat
 import tempfile
+import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from ..config import cache_directory
+from ..config import cache_directory, cache_limit
 from ..graph.spec import Spec
 from .target import Target
 
 _MAGIC = b"eager_iree kernel\n"
 _SUFFIX = ".kernel"
+_PARTIAL = ".partial"
 _DIGEST_BYTES = 32
+# Eviction frees this share of the limit beyond what it must, and is due after as much has been written.
+_HEADROOM = 0.1
+# A partial file of this age was left by a process that died.
+_ABANDONED_SECONDS = 3600
 
 
 class Entry(NamedTuple):
@@ -53,37 +62,101 @@ def symbol_for(spec: Spec, target: Target, backend: str) -> str:
     return "k" + hashlib.sha256("\n".join(parts).encode()).hexdigest()[:40]
 
 
+class CacheInfo(NamedTuple):
+    """`problem` says why the directory is not in use, if it is not."""
+
+    directory: Path
+    kernels: int
+    nbytes: int
+    limit: int
+    problem: str | None
+
+    def __str__(self) -> str:
+        size = f"{self.nbytes / 2**20:,.1f} MiB of at most {self.limit / 2**20:,.1f} MiB"
+        rows = {"directory": self.directory, "kernels": self.kernels, "size": size, "not in use": self.problem}
+        return "\n".join(f"{name:<10} {value}" for name, value in rows.items() if value is not None)
+
+
+class _File(NamedTuple):
+    last_use: float
+    nbytes: int
+    names: list[str]
+
+
+def _distrust(status: os.stat_result) -> str | None:
+    if status.st_uid != os.geteuid():
+        return "another user owns it"
+    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return "other users can write to it (run chmod 700 on it)"
+    return None
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+        os.unlink(path)
+
+
 class DiskCache:
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    """Any number of processes may share one. If it cannot be used, it warns once and stores nothing."""
+
+    def __init__(self, directory: Path, limit: int) -> None:
+        self.directory, self.limit = directory, limit
+        self._problem: str | None = None
         self._warned = False
         self._last_written: tuple[Entry, Path] | None = None
+        self._room = 0.0
 
     def _path(self, symbol: str) -> Path:
         return self.directory / (symbol + _SUFFIX)
 
-    def read(self, symbol: str) -> Entry | None:
-        """The entry, or None if it is missing or damaged."""
+    def _prepare(self) -> bool:
+        """Makes the directory if it is missing, and says whether it may be used."""
         try:
-            data = self._path(symbol).read_bytes()
-        except OSError:
-            return None
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            problem = _distrust(self.directory.stat())
+        except OSError as error:
+            problem = str(error)
+        self._problem = self._problem or problem
+        return problem is None
+
+    def warn_if_unusable(self) -> None:
+        """Writes fail on the pool's threads, where a warning would miss the user's filters and handlers."""
+        if self._problem is not None and not self._warned:
+            self._warned = True
+            message = f"kernels are not being cached in {self.directory}: {self._problem}"
+            warnings.warn(f"{message}. Set EAGER_IREE_CACHE_DIR to use another directory.", stacklevel=1)
+
+    def read(self, symbol: str) -> Entry | None:
+        """The entry, or None if it is missing, damaged or not to be trusted."""
+        data = self._load(self._path(symbol)) if self._prepare() else b""
         start = len(_MAGIC) + _DIGEST_BYTES
         if data[:start] != _MAGIC + hashlib.sha256(data[start:]).digest():
             return None
         header, _, module = data[start:].partition(b"\n")
-        symbols, failure = json.loads(header)
-        return Entry(symbols, module, failure) if symbol in symbols else None
+        try:
+            symbols, failure = json.loads(header)
+            return Entry(symbols, module, failure) if symbol in symbols else None
+        except (ValueError, TypeError):
+            return None
+
+    @staticmethod
+    def _load(path: Path) -> bytes:
+        data = b""
+        with contextlib.suppress(OSError):
+            status = path.lstat()
+            if stat.S_ISREG(status.st_mode) and _distrust(status) is None:
+                data = path.read_bytes()
+                os.utime(path)
+        return data
 
     def write(self, symbol: str, entry: Entry) -> None:
         try:
-            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not self._link(symbol, entry):
-                self._create(symbol, entry)
+            if self._prepare() and not self._link(symbol, entry):
+                self._room -= self._create(symbol, entry)
+                if self._room < 0:
+                    self._evict()
         except OSError as error:
-            if not self._warned:
-                self._warned = True
-                warnings.warn(f"kernels are not being cached in {self.directory}: {error}", stacklevel=1)
+            self._problem = self._problem or str(error)
 
     def _link(self, symbol: str, entry: Entry) -> bool:
         last = self._last_written
@@ -93,20 +166,57 @@ class DiskCache:
                 return True
         return False
 
-    def _create(self, symbol: str, entry: Entry) -> None:
+    def _create(self, symbol: str, entry: Entry) -> int:
         payload = json.dumps([entry.symbols, entry.failure]).encode() + b"\n" + entry.module
-        descriptor, temporary = tempfile.mkstemp(dir=self.directory, suffix=".partial")
+        descriptor, temporary = tempfile.mkstemp(dir=self.directory, suffix=_PARTIAL)
         try:
             with os.fdopen(descriptor, "wb") as file:
-                file.write(_MAGIC + hashlib.sha256(payload).digest() + payload)
+                written = file.write(_MAGIC + hashlib.sha256(payload).digest() + payload)
             os.replace(temporary, self._path(symbol))
         finally:
-            Path(temporary).unlink(missing_ok=True)
+            _remove(temporary)
         self._last_written = entry, self._path(symbol)
+        return written
+
+    def _files(self, suffix: str) -> list[_File]:
+        """Least recently used first. Links to one file count once."""
+        files: dict[int, _File] = {}
+        for path in self.directory.glob("*" + suffix):
+            with contextlib.suppress(FileNotFoundError):
+                status = path.lstat()
+                if not stat.S_ISDIR(status.st_mode):
+                    files.setdefault(status.st_ino, _File(status.st_mtime, status.st_size, [])).names.append(str(path))
+        return sorted(files.values())
+
+    def _evict(self) -> None:
+        files = self._files(_SUFFIX)
+        excess = sum(file.nbytes for file in files) - self.limit * (1 - _HEADROOM)
+        doomed = [file for file in self._files(_PARTIAL) if time.time() - file.last_use > _ABANDONED_SECONDS]
+        for file in files:
+            if excess > 0:
+                doomed.append(file)
+                excess -= file.nbytes
+        for file in doomed:
+            for name in file.names:
+                _remove(name)
+        self._room = self.limit * _HEADROOM
+
+    def info(self) -> CacheInfo:
+        files = self._files(_SUFFIX)
+        problem = _distrust(self.directory.stat()) if self.directory.is_dir() else None
+        kernels, nbytes = sum(len(file.names) for file in files), sum(file.nbytes for file in files)
+        return CacheInfo(self.directory, kernels, nbytes, self.limit, problem)
+
+    def clear(self) -> int:
+        """Removes every entry, and no other file. Returns how many kernels there were."""
+        kernels = [name for file in self._files(_SUFFIX) for name in file.names]
+        for name in kernels + [name for file in self._files(_PARTIAL) for name in file.names]:
+            _remove(name)
+        return len(kernels)
 
 
 _open = functools.cache(DiskCache)
 
 
 def disk_cache() -> DiskCache:
-    return _open(cache_directory())
+    return _open(cache_directory(), cache_limit())
