@@ -1,0 +1,39 @@
+"""The four ways in which a workload is run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from workloads import Workload
+
+MODES = {"torch": "PyTorch", "iree": "eager_iree, op by op", "fused": "eager_iree, fused", "inductor": "Inductor"}
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def prepare(workload: Workload, mode: str, device: str = "cpu", scale: int = 1) -> Callable[[], torch.Tensor]:
+    """A function that runs the workload to its end, and returns its result on the host.
+
+    PyTorch's modes on the CPU do not import eager_iree, so that their start-up is their own.
+    """
+    torch.manual_seed(0)
+    if mode in ("torch", "inductor"):
+        peer = "cpu"
+        if device != "cpu":
+            from eager_iree.bench.measure import peer_device
+
+            peer = peer_device(device)
+        step = workload.build(lambda value: value.to(peer), torch.compile if mode == "inductor" else _same, scale)
+        return lambda: step().cpu()
+
+    import eager_iree
+
+    step = workload.build(lambda value: eager_iree.wrap(value, device), _same, scale)
+
+    def run() -> torch.Tensor:
+        with eager_iree.options(strict=True, fuse=mode == "fused"):
+            return eager_iree.unwrap(step())
+
+    return run
