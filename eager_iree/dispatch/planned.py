@@ -10,6 +10,7 @@ from ..config import settings
 from ..errors import CompileError
 from ..ops.context import Meta
 from ..ops.registry import Unsupported, bind
+from ..runtime.devices import synchronize_devices
 from . import host, transfer, views
 from .composite import CompositePlan, Dispatch
 from .metadata import describe
@@ -151,6 +152,8 @@ def _submit(job: Job, fuse: bool, plain: bool) -> None:
             job.storages[slot].nbytes = flat.nbytes
             job.storages[slot].data = transfer.upload(backend, flat, borrow=now and not written)
         _run_now(job) if now else queue.submit(job, fuse)
+        if now and any(tensor.nbytes >= transfer._BORROW_BYTES for tensor in staged.values()):
+            synchronize_devices()
         for slot in written:
             tensor, storage = staged[slot], job.storages[slot]
             data = transfer.read_bytes(backend, storage, 0, storage.nbytes).view(tensor.dtype)

@@ -1,5 +1,6 @@
 """The CPU device: small launches run on the caller's thread, and IREE's workers help with large ones."""
 
+import atexit
 import functools
 import os
 import threading
@@ -10,14 +11,13 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
-from ..compiler.codegen.constants import COUNTER_WORDS
 from ..compiler.target import cpu_target
 from ..compiler.tiling import tile_for_cpu
 from ..graph.spec import Number, Spec
 from .array import Array
 from .device import Device, Launcher, Queue, keep_forever, scalar_packer
 from .memory import Block
-from .sharing import Helpers
+from .stream import Shareable, Stream, Workers, record
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
@@ -35,18 +35,13 @@ class CpuDevice(Device):
         self.queue = Queue(rt._binding.create_hal_driver("local-sync"), rt.HalDriver.create_default_device)
         self._import = self.hal.allocator.import_host_allocation
         self._thread = threading.local()
-        self._forget_threads()
-        os.register_at_fork(after_in_child=self._forget_threads)
+        self._stream = keep_forever(Stream())
+        os.register_at_fork(before=self.synchronize, after_in_child=self._stream.__init__)  # type: ignore[misc]
+        atexit.register(self.synchronize)
 
-    def _forget_threads(self) -> None:
-        self._helpers: dict[int, Helpers] = {}
-        self._opening = threading.Lock()
-
-    def helpers(self, threads: int) -> Helpers:
-        with self._opening:
-            if threads not in self._helpers:
-                self._helpers[threads] = keep_forever(Helpers(threads))
-            return self._helpers[threads]
+    def synchronize(self) -> None:
+        if self._stream.busy:
+            self._stream.finish()
 
     def create_block(self, nbytes: int) -> Block:
         # NumPy asks for huge pages for large arrays, which IREE's allocator does not.
@@ -63,8 +58,8 @@ class CpuDevice(Device):
     def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array:
         return Array(self, self._block(data), (len(data) // dtype.itemsize,), dtype)
 
-    @staticmethod
-    def _bytes(array: Array, count: int) -> np.ndarray:
+    def _bytes(self, array: Array, count: int) -> np.ndarray:
+        self.synchronize()
         return array.block.host[array.start : array.start + count]
 
     def upload(self, target: Array, data: np.ndarray) -> None:
@@ -85,45 +80,30 @@ class CpuDevice(Device):
         return self._thread.commands
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        sizes, pack = tuple(scalars[: spec.rank]), scalar_packer(spec).pack
-        context, function = self.queue.function(module, f"record_{symbol}")
-        invoke, new_list, no_results = context.invoke, rt.VmVariantList, rt.VmVariantList(0)
-        alone, count = self._block(bytearray(pack(*scalars, *_tiling(spec, sizes, 1).sizes))), len(spec.bindings) + 3
-        thread = self._thread
+        sizes, name, stream, thread = tuple(scalars[: spec.rank]), f"record_{symbol}", self._stream, self._thread
+        function, packer = self.queue.function(module, name), scalar_packer(spec)
+        alone = self._block(bytearray(packer.pack(*scalars, *_tiling(spec, sizes, 1).sizes)))
+        large = _tiling(spec, sizes, 2).groups > 1
+        prepared: dict[Workers, Shareable] = {}
 
-        def launch(arrays: Sequence[Array], words: Block = alone) -> None:
-            arguments = new_list(count)
-            push = arguments.push_ref
+        def inline(blocks: Sequence[Block], words: Block = alone) -> None:
             try:
-                push(thread.commands)
+                commands = thread.commands
             except AttributeError:
-                push(self._open_inline(module))
-            for array in arrays:
-                push(array.block.ref)
-            push(words.ref)
-            arguments.push_int(1)
-            invoke(function, arguments, no_results)
+                commands = self._open_inline(module)
+            record(function, commands, blocks, words, 1)
 
-        if _tiling(spec, sizes, 2).groups == 1:
-            return launch
-        prepared: dict[Helpers, tuple[rt.VmContext, rt.VmFunction, bytes]] = {}
+        def share(workers: Workers) -> Shareable:
+            if workers not in prepared:
+                tiling, pack = _tiling(spec, sizes, workers.threads), lambda tiles: packer.pack(*scalars, *tiles)
+                prepared[workers] = Shareable(workers, workers.queue.function(module, name), pack, tiling, self._block)
+            return prepared[workers]
 
-        def share(arrays: Sequence[Array]) -> None:
-            threads = torch.get_num_threads()
-            if threads == 1:
-                launch(arrays)
-                return
-            helpers = self._helpers.get(threads) or self.helpers(threads)
-            if helpers not in prepared:
-                planes, lines, lanes = _tiling(spec, sizes, threads).sizes
-                counters = threads.to_bytes(8, "little") + bytes(8 * COUNTER_WORDS * (threads + 2))
-                template = pack(*scalars, -planes, lines, lanes) + counters
-                prepared[helpers] = (*helpers.queue.function(module, f"record_{symbol}"), template)
-            helper_context, record, template = prepared[helpers]
-            words = self._block(bytearray(template))
-            try:
-                helpers.start(helper_context, record, arrays, words)
-            finally:  # Even after Ctrl-C, the workers must be done before their storages are reused.
-                launch(arrays, words)
+        def launch(arrays: Sequence[Array]) -> None:
+            threads = torch.get_num_threads() if large else 1
+            if threads > 1 or stream.busy:
+                stream.launch(inline, [array.block for array in arrays], share, threads)
+            else:
+                inline([array.block for array in arrays])
 
-        return share
+        return launch
