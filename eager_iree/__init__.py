@@ -2,6 +2,7 @@
 
 from .backends.base import TensorMetaData, TorchMLIREagerBackend
 from .backends.iree import EagerModeIREELinalgOnTensorsBackend
+from .backends.reference import RefBackend
 from .config import options
 from .control import reset_stats, stats, synchronize
 from .errors import CompileError, DeviceUnavailableError, EagerIREEError, FallbackWarning, UnsupportedOpError
@@ -16,6 +17,7 @@ __all__ = [
     "EagerIREEError",
     "EagerModeIREELinalgOnTensorsBackend",
     "FallbackWarning",
+    "RefBackend",
     "TensorMetaData",
     "TorchMLIREagerBackend",
     "TorchMLIRTensor",

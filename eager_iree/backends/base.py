@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import torch_internals as internals
 from ..compiler.importer import to_torch_dialect
 from ..graph import strides as st
 from ..graph.spec import Spec
@@ -86,8 +87,13 @@ class TorchMLIREagerBackend(abc.ABC):
         """Overwrites one device array with another of the same shape and dtype."""
 
     def _allocator(self, count: int, dtype: torch.dtype) -> Callable[[], Any]:
-        """A function that makes uninitialised flat arrays."""
-        return lambda: self.transfer_from_torch_to_device(torch.empty(count, dtype=dtype, device="cpu"))
+        """A function that makes flat arrays, whose contents do not matter."""
+
+        def allocate() -> Any:
+            with internals.unobserved():
+                return self.transfer_from_torch_to_device(torch.zeros(count, dtype=dtype, device="cpu"))
+
+        return allocate
 
     def _borrow(self, tensor: torch.Tensor) -> Any:
         """An array over a flat tensor's own memory, for one launch to read; None if there can be none."""
