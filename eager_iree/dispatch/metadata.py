@@ -28,7 +28,7 @@ from .wrapper import meta_of
 # The most elements that stand-ins of the real size may have.
 SMALL = 1 << 13
 
-_SIZE_ARGUMENTS = ("size", "normalized_shape", "input_sizes", "num_weights")
+_SIZE_ARGUMENTS = ("size", "normalized_shape", "input_sizes", "num_weights", "k")
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|not implemented for|Input type|should be the same", re.IGNORECASE)
 _REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError, OverflowError)
 
@@ -110,6 +110,7 @@ def _probe(
         args, kwargs = call.fill(stand_ins(value), numbers)
         names = call.signature.names
         args = tuple(substitute(x, rename) if name in _SIZE_ARGUMENTS else x for name, x in zip(names, args))
+        kwargs = {name: substitute(x, rename) if name in _SIZE_ARGUMENTS else x for name, x in kwargs.items()}
         return _description(call, call.signature.op(*args, **kwargs), args, kwargs)
 
     # Zeros are valid indices, and ones are valid divisors.
@@ -132,7 +133,7 @@ def _resized(meta: Meta, shape: Sequence[int]) -> Meta:
 
 
 def _miniature(call: Call, numbers: Sequence[Any]) -> tuple[Description, dict[int, int]]:
-    given = [x for name, x in zip(call.signature.names, call.args) if name in _SIZE_ARGUMENTS]
+    given = [x for name, x in [*zip(call.signature.names, call.args), *call.kwargs.items()] if name in _SIZE_ARGUMENTS]
     sizes = {size for operand in call.operands for size in operand.layout.shape} | set(flatten(given))
     names = {size: 2 + i for i, size in enumerate(sorted(s for s in sizes if isinstance(s, int) and s > 1))}
     metas = [_resized(o.layout.meta, [names.get(size, size) for size in o.layout.shape]) for o in call.operands]

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ..graph.expr import Expr, Operand, arange, concatenate, lift
+from ..graph.expr import Expr, Operand, arange, concatenate, grid, lift, where
 from ..graph.spec import Number
 from .context import result, result_layout
+from .elementary import power
 from .registry import aten, rule
 
 rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, any_size=True)(lambda x, **_: x)
@@ -41,6 +42,34 @@ def count(*args: Number, **kwargs: Any) -> Expr:
     if isinstance(start, int) and isinstance(step, int):
         return steps * lift(step, torch.int64) + start
     return steps.to(torch.float64) * step + start
+
+
+def _evenly_spaced(start: Operand, end: Operand, steps: int, dtype: torch.dtype) -> Expr:
+    """Each half counts from its own end, so that both ends are exact."""
+    first, last = (lift(x, dtype).widen() for x in (start, end))
+    if not dtype.is_floating_point:
+        first, last = first.to(torch.float64), last.to(torch.float64)
+    if steps == 1:
+        return first
+    place, step = arange(steps), (last - first) / (steps - 1)
+    return where(place < steps // 2, first + step * place, last - step * (steps - 1 - place))
+
+
+@rule(aten.linspace)
+def linspace(start: Operand, end: Operand, steps: int, **_: Any) -> Expr:
+    return _evenly_spaced(start, end, steps, result().dtype)
+
+
+@rule(aten.logspace)
+def logspace(start: Operand, end: Operand, steps: int, base: float, **_: Any) -> Expr:
+    if steps > 1:
+        start, end = lift(start, result().dtype), lift(end, result().dtype)
+    return power(lift(base, torch.float64), _evenly_spaced(start, end, steps, torch.float64))
+
+
+@rule(aten.eye)
+def eye(*_: Any, **__: Any) -> Expr:
+    return Expr.eq(*grid(result().shape))
 
 
 def _present(parts: Sequence[Any]) -> list[Any]:

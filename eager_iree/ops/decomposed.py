@@ -16,4 +16,28 @@ def borrow(find: Callable[[Op], Any], names: str, **traits: Any) -> None:
                 composite(op, **traits)(find(op))
 
 
-borrow(internals.explicit_kernel, "select_backward slice_backward diagonal_backward repeat")
+# The CPU runs these very definitions, so they check their arguments and lay out their results as it does.
+borrow(
+    internals.explicit_kernel,
+    """
+    select_backward slice_backward diagonal_backward masked_scatter_backward
+    select_scatter slice_scatter diagonal_scatter as_strided_scatter
+    alias_copy as_strided_copy detach_copy diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy
+    split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
+    _reshape_copy repeat rot90 diag_embed block_diag _chunk_cat _trilinear allclose
+    _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    """,
+    data_dependent=True,
+)
+borrow(internals.explicit_kernel, "narrow_copy")
+
+_FOREACH = """
+    abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor
+    frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow powsum reciprocal round rsqrt sigmoid
+    sign sin sinh sqrt sub tan tanh trunc zero
+"""
+for _name in _FOREACH.split():
+    for _packet in filter(None, (getattr(aten, f"_foreach_{_name}{end}", None) for end in ("", "_"))):
+        for _op in internals.overloads(_packet):
+            if internals.explicit_kernel(_op) is not None:
+                composite(_op, data_dependent=True)(internals.explicit_kernel(_op))

@@ -1,4 +1,4 @@
-"""Reading and writing elements by index. IREE checks no index, so every rule here guards its own."""
+"""Reading elements by index. IREE checks no index, so every rule guards its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,14 +22,40 @@ def at_least_1d(x: Expr) -> Expr:
     return x if x.ndim else x.reshape(1)
 
 
+def along(shape: st.Shape, dim: int, index: Expr, wrap: bool = False) -> list[Expr]:
+    """An index for each dimension of `shape`: whole slices, at the given places along `dim`."""
+    at = grid(shape)
+    placed = [1] * len(shape)
+    placed[dim] = index.numel()
+    at[dim] = checked(index, shape[dim], wrap).reshape(*placed)
+    return at
+
+
+def unravel(flat: Expr, shape: st.Shape) -> list[Expr]:
+    """The index along each dimension of `shape` of the elements numbered `flat` in row-major order."""
+    at = []
+    for size in reversed(shape[1:]):
+        at.append(flat % size)
+        flat = flat // size
+    return [flat, *reversed(at)]
+
+
+def take_along(x: Expr, dim: int, index: Expr) -> Expr:
+    """The elements at `index` along `dim`. It must be in range, and broadcasts in the other dimensions."""
+    at = grid(x.shape)
+    at[dim] = index
+    return x.take(*at)
+
+
 @rule(aten.index_select, any_size=True)
 def index_select(x: Expr, dim: int, index: Expr) -> Expr:
     x = at_least_1d(x)
-    at = grid(x.shape)
-    shape = [1] * x.ndim
-    shape[dim] = index.numel()
-    at[dim] = checked(index, x.shape[dim]).reshape(*shape)
-    return x.take(*at)
+    return x.take(*along(x.shape, dim, index))
+
+
+@rule(aten.take, any_size=True)
+def take(x: Expr, index: Expr) -> Expr:
+    return x.reshape(x.numel()).take(checked(index, x.numel(), wrap=True))
 
 
 @rule(aten.embedding, any_size=True)

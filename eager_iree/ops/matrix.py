@@ -1,8 +1,10 @@
 """Matrix products."""
 
-from ..graph.expr import Expr, Operand, matmul
+from ..graph.expr import Expr, Operand, arange, matmul
 from ..graph.spec import Number
 from .arithmetic import scaled
+from .context import result
+from .indexing import take_along
 from .registry import aten, rule
 
 rule(aten.mm.default, aten.bmm.default, any_size=True)(matmul)
@@ -43,3 +45,15 @@ def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
     rows = x if x.ndim > 1 else x.unsqueeze(0)
     product = matmul(rows, weight.transpose()) if weight.ndim > 1 else (rows * weight).sum(-1).squeeze(-1)
     return product if bias is None else product + bias
+
+
+@rule(aten.addr, any_size=True)
+def addr(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
+    added, a, b = (x.to(result().dtype) for x in (added, a, b))
+    return _blend(added, a.unsqueeze(1) * b, beta, alpha)
+
+
+@rule(aten.linalg_cross)
+def cross(a: Expr, b: Expr, dim: int) -> Expr:
+    second, third = ((arange(3, dim, a.ndim) + by) % 3 for by in (1, 2))
+    return take_along(a, dim, second) * take_along(b, dim, third) - take_along(a, dim, third) * take_along(b, dim, second)

@@ -1,14 +1,16 @@
 """Reductions and scans. Rules keep the reduced dimensions; the result's shape drops them."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..graph import strides as st
-from ..graph.expr import Dims, Expr, const, grid, lift, where
+from ..graph.expr import Dims, Expr, arange, const, grid, lift, where
 from .context import result
-from .elementary import power
+from .elementary import log1p, power
+from .indexing import at_least_1d, take_along
 from .registry import aten, rule
 
 
@@ -98,3 +100,70 @@ def _scanned(x: Expr, kind: str, dim: int) -> Expr:
 
 rule(aten.cumsum, any_size=True)(lambda x, dim, dtype: _scanned(x, "cumsum", dim))
 rule(aten.cumprod, any_size=True)(lambda x, dim, dtype: _scanned(x, "cumprod", dim))
+
+
+def _doubling_scan(state: Sequence[Expr], dim: int, merge: Callable[..., Sequence[Expr]]) -> Sequence[Expr]:
+    """A scan by any associative `merge(*earlier, *later)`, in one launch for each doubling of its reach."""
+    shape = state[0].shape
+    place = arange(shape[dim], dim, len(shape))
+    state = [part.expand(shape).copy() for part in state]
+    for level in range((shape[dim] - 1).bit_length()):
+        back = place - (1 << level)
+        merged = merge(*(take_along(part, dim, back.maximum(0)) for part in state), *state)
+        state = [where(back < 0, old, new).copy() for old, new in zip(state, merged)]
+    return state
+
+
+def _running_extreme(x: Expr, dim: int, wins: Callable[[Expr, Expr], Expr]) -> Sequence[Expr]:
+    """The last of equal values wins, and NaN beats every number."""
+
+    def merge(old: Expr, old_place: Expr, new: Expr, new_place: Expr) -> Sequence[Expr]:
+        replaced = new.isnan() | wins(new, old)
+        return where(replaced, new, old), where(replaced, new_place, old_place)
+
+    x = at_least_1d(x).widen()
+    return tuple(_doubling_scan([x, grid(x.shape)[dim]], dim, merge))
+
+
+rule(aten.cummax, any_size=True)(lambda x, dim: _running_extreme(x, dim, Expr.__ge__))
+rule(aten.cummin, any_size=True)(lambda x, dim: _running_extreme(x, dim, Expr.__le__))
+
+
+@rule(aten.logcumsumexp, aten._logcumsumexp, any_size=True)
+def logcumsumexp(x: Expr, dim: int) -> Expr:
+    def merge(a: Expr, b: Expr) -> Sequence[Expr]:
+        gap = where(a.eq(b), 0, -(a - b).abs())
+        return [a.maximum(b) + log1p(gap.exp())]
+
+    return _doubling_scan([at_least_1d(x).widen()], dim, merge)[0]
+
+
+@rule(aten.logsumexp, any_size=True)
+def logsumexp(x: Expr, dim: Dims, keepdim: bool) -> Expr:
+    x = _accumulated(x)
+    peak = x.max(dim)
+    peak = where(peak.abs().eq(math.inf), 0, peak)
+    return (x - peak).exp().sum(dim).log() + peak
+
+
+@rule(aten.nansum, any_size=True)
+def nansum(x: Expr, dim: Dims, keepdim: bool, dtype: Any = None) -> Expr:
+    return total(where(x.isnan(), 0, x) if x.is_float else x, dim)
+
+
+@rule(aten.norm.Scalar, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype, any_size=True)
+def norm(x: Expr, order: float | None, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
+    return vector_norm(x, 2 if order is None else order, dim, keepdim)
+
+
+@rule(aten.renorm, any_size=True)
+def renorm(x: Expr, order: float, dim: int, limit: float) -> Expr:
+    size = vector_norm(x, order, [other for other in range(x.ndim) if other != dim % x.ndim], True)
+    return x * where(size > limit, limit / (size + 1e-7), 1)
+
+
+rule(aten.aminmax, any_size=True)(lambda x, dim, keepdim: (x.min(dim), x.max(dim)))
+rule(aten.count_nonzero, any_size=True)(lambda x, dim: x.to(torch.bool).to(torch.int64).sum(dim))
+rule(aten.trace, any_size=True)(lambda x: total(x.take(*[arange(min(x.shape))] * 2)))
+rule(aten._is_all_true, any_size=True)(Expr.all)
+rule(aten._is_any_true, any_size=True)(Expr.any)

@@ -34,7 +34,8 @@ class Rule:
             so that one plan serves all their values.
         any_size: whether a call is valid depends only on how its sizes compare with each other and with
             one, and each size of the result is one of them (unless `shape` gives it).
-        data_dependent: the results' shapes depend on values, so the rule must check the call itself.
+        data_dependent: PyTorch is not asked about the call, so the rule must check it and lay out its
+            results itself: their shapes depend on values, or the rule is PyTorch's own CPU definition.
         when: the rule applies only if this holds for the call's arguments. It may not look at values.
     """
 

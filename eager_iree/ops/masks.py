@@ -1,0 +1,103 @@
+"""Selecting by a mask. Where a result's size depends on the mask, the host reads one count."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..graph.expr import Expr, arange, full, where
+from .context import check
+from .indexing import has_no_mask
+from .registry import Unsupported, aten, composite, rule
+from .scatter import INDEX_PUTS, INDEX_PUTS_IN_PLACE
+
+
+def _running_count(mask: Expr) -> Expr:
+    return mask.to(torch.int64).reshape(mask.numel()).scan("cumsum", 0).realize()
+
+
+@rule(aten.nonzero_static, any_size=True, shape=lambda x, size, fill_value: (size, len(x.shape)))
+def nonzero_static(x: Expr, size: int, fill_value: int) -> Expr:
+    mask, found = x.to(torch.bool), full((size, x.ndim), fill_value, torch.int64).copy()
+    rows = _running_count(mask).reshape(*x.shape) - 1
+    for dim, length in enumerate(x.shape):
+        found.put([rows, dim], arange(length, dim, x.ndim), mask & (rows < size))
+    return found
+
+
+def _places(x: Tensor) -> Tensor:
+    return torch.nonzero_static(x, size=int(torch.count_nonzero(x)))
+
+
+@composite(aten.nonzero, data_dependent=True)
+def nonzero(x: Tensor) -> Tensor:
+    """PyTorch lays it out by columns."""
+    places = _places(x)
+    return places.new_empty_strided(places.shape, (1, len(places))).copy_(places)
+
+
+@composite(aten.masked_select, data_dependent=True)
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype is not torch.bool:
+        raise Unsupported("its mask is not boolean")
+    x, mask = torch.broadcast_tensors(x, mask)
+    return torch.take(x, _places(mask.reshape(-1)).squeeze(1))
+
+
+@rule(aten.masked_scatter, any_size=True)
+def masked_scatter(x: Expr, mask: Expr, source: Expr) -> Expr:
+    mask = (mask & full(x.shape, True, torch.bool)).realize()
+    counts = _running_count(mask)
+    check(counts.select(0, mask.numel() - 1) > source.numel(), "its source has too few elements")
+    taken = source.reshape(source.numel()).take((counts.reshape(*mask.shape) - 1).maximum(0))
+    return where(mask, taken, x)
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _has_mask(*args: Any) -> bool:
+    return not has_no_mask(*args)
+
+
+def _require_fit(x: Tensor, dim: int, mask: Tensor) -> None:
+    if not mask.ndim or mask.shape != x.shape[dim : dim + mask.ndim]:
+        raise Unsupported("a mask does not have the shape of the dimensions that it indexes")
+
+
+def _without_masks(x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
+    expanded: list[Tensor | None] = []
+    for index in indices:
+        if _is_mask(index):
+            _require_fit(x, len(expanded), index)
+        expanded += _places(index).unbind(1) if _is_mask(index) else [index]
+    return expanded
+
+
+@composite(aten.index.Tensor, data_dependent=True, when=_has_mask)
+def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return aten.index(x, _without_masks(x, indices))
+
+
+def _index_put(
+    in_place: bool, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool, *_: Any
+) -> Tensor:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    (dim, mask), target = given[0], x if in_place else x.clone()
+    is_fill = not accumulate and not values.ndim and values.dtype == x.dtype and mask.dtype is torch.bool
+    if is_fill and len(given) == 1 and len(indices) + mask.ndim - 1 <= x.ndim:
+        _require_fit(x, dim, mask)
+        return target.masked_fill_(mask.view(*mask.shape, *[1] * (x.ndim - dim - mask.ndim)), values)
+    return aten.index_put_(target, _without_masks(x, indices), values, accumulate)
+
+
+composite(*INDEX_PUTS, data_dependent=True, when=_has_mask)(functools.partial(_index_put, False))
+composite(*INDEX_PUTS_IN_PLACE, data_dependent=True, when=_has_mask)(functools.partial(_index_put, True))
+
+
+@composite(aten.equal, data_dependent=True)
+def equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool(a.eq(b).all())

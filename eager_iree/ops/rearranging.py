@@ -1,0 +1,136 @@
+"""Ops that move elements by a pattern: padding, flipping, rolling, triangles and patches."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..graph import strides as st
+from ..graph.expr import Expr, Operand, concatenate, full, grid, where
+from .context import result, result_layout
+from .indexing import at_least_1d
+from .registry import aten, rule
+from .scatter import summed_at
+from .windows import padded, per_dimension, windows
+
+
+@rule(aten.constant_pad_nd, dynamic=True)
+def constant_pad(x: Expr, pad: Sequence[int], value: Operand) -> Expr:
+    return padded(x, pad[::2][::-1], result().shape[x.ndim - len(pad) // 2 :], value)
+
+
+def _reflected(place: Expr, size: int) -> Expr:
+    return (size - 1 - (size - 1 - place.abs()).abs()).maximum(0)
+
+
+def _replicated(place: Expr, size: int) -> Expr:
+    return place.clamp(0, size - 1)
+
+
+def _sources(fold: Callable[[Expr, int], Expr], shape: st.Shape, whole: st.Shape, pad: Sequence[int]) -> list[Expr]:
+    """Where each element of the padded shape `whole` comes from."""
+    at = grid(whole)
+    for back, before in enumerate(pad[::2], 1):
+        at[-back] = fold(at[-back] - before, shape[-back])
+    return at
+
+
+def _pad(fold: Callable[[Expr, int], Expr], x: Expr, pad: Sequence[int]) -> Expr:
+    return x.take(*_sources(fold, x.shape, result().shape, pad))
+
+
+def _pad_backward(fold: Callable[[Expr, int], Expr], grad: Expr, x: Expr, pad: Sequence[int]) -> Expr:
+    return summed_at(x.shape, _sources(fold, x.shape, grad.shape, pad), grad, range(-len(pad) // 2, 0))
+
+
+for _name, _fold in (("reflection", _reflected), ("replication", _replicated)):
+    for _rank in (1, 2, 3):
+        rule(getattr(aten, f"{_name}_pad{_rank}d"))(functools.partial(_pad, _fold))
+        rule(getattr(aten, f"{_name}_pad{_rank}d_backward"))(functools.partial(_pad_backward, _fold))
+
+
+@rule(aten.flip, any_size=True)
+def flip(x: Expr, dims: Sequence[int]) -> Expr:
+    return functools.reduce(Expr.flip, dims, at_least_1d(x))
+
+
+@rule(aten.roll, any_size=True)
+def roll(x: Expr, shifts: Sequence[int], dims: Sequence[int]) -> Expr:
+    if not dims:
+        x, dims = x.reshape(-1), [0]
+    for shift, dim in zip(shifts, dims):
+        size = x.shape[dim]
+        kept = size - shift % size
+        layout = result_layout() if x.shape == result().shape else None
+        x = concatenate([x.narrow(dim, kept, size - kept), x.narrow(dim, 0, kept)], dim, layout)
+    return x
+
+
+def _diagonals(x: Expr) -> Expr:
+    """Each element's diagonal: zero for the main one, and positive above it."""
+    row, column = grid(x.shape)[-2:]
+    return column - row
+
+
+rule(aten.tril, any_size=True)(lambda x, diagonal: where(_diagonals(x) <= diagonal, x, False))
+rule(aten.triu, any_size=True)(lambda x, diagonal: where(_diagonals(x) >= diagonal, x, False))
+
+
+def _triangle_indices(lower: bool, rows: int, columns: int, offset: int, **_: Any) -> Expr:
+    row, column = grid((rows, columns))
+    inside = column - row <= offset if lower else column - row >= offset
+    found = Expr.blank(result().shape, row.dtype)
+    place = inside.to(row.dtype).reshape(-1).scan("cumsum", 0).reshape(rows, columns) - 1
+    found.put([0, place], row, inside)
+    found.put([1, place], column, inside)
+    return found
+
+
+rule(aten.tril_indices)(functools.partial(_triangle_indices, True))
+rule(aten.triu_indices)(functools.partial(_triangle_indices, False))
+
+
+@rule(aten.unfold_backward)
+def unfold_backward(grad: Expr, shape: Sequence[int], dim: int, size: int, step: int) -> Expr:
+    if not shape:
+        return grad.sum()
+    *at, tap = grid(grad.shape)
+    at[dim] = at[dim] * step + tap
+    return summed_at(tuple(shape), at, grad, [dim % len(shape), -1])
+
+
+def _patch_counts(sizes: Sequence[int], *settings: Sequence[int]) -> list[int]:
+    return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, d, p, s in zip(sizes, *settings)]
+
+
+@rule(aten.im2col)
+def im2col(x: Expr, *settings: Sequence[int]) -> Expr:
+    kernel, dilation, padding, stride = (per_dimension(values, 2) for values in settings)
+    counts = _patch_counts(x.shape[-2:], kernel, dilation, padding, stride)
+    return windows(x, counts, kernel, stride, padding, dilation).movedim(-4, -1).movedim(-4, -1)
+
+
+@rule(aten.col2im)
+def col2im(x: Expr, sizes: Sequence[int], *settings: Sequence[int]) -> Expr:
+    if not x.numel():
+        return full(result().shape, 0, x.dtype)
+    kernel, dilation, padding, stride = (per_dimension(values, 2) for values in settings)
+    x = x.reshape(-1, *kernel, *_patch_counts(sizes, kernel, dilation, padding, stride))
+    at = grid(x.shape)
+    row, column = (at[1 + i] * dilation[i] + at[3 + i] * stride[i] - padding[i] for i in range(2))
+    inside = (row >= 0) & (row < sizes[0]) & (column >= 0) & (column < sizes[1])
+    return summed_at((x.shape[0], *sizes), [at[0], row, column], x, range(1, 5), inside)
+
+
+@rule(aten.pixel_shuffle)
+def pixel_shuffle(x: Expr, factor: int) -> Expr:
+    return x.reshape(-1, factor, factor, *x.shape[-2:]).permute(0, 3, 1, 4, 2)
+
+
+@rule(aten.pixel_unshuffle)
+def pixel_unshuffle(x: Expr, factor: int) -> Expr:
+    return x.reshape(-1, x.shape[-2] // factor, factor, x.shape[-1] // factor, factor).permute(0, 2, 4, 1, 3)
+
+
+@rule(aten.channel_shuffle, aten.native_channel_shuffle)
+def channel_shuffle(x: Expr, groups: int) -> Expr:
+    return x.unflatten(1, groups, x.shape[1] // groups).transpose(1, 2)
