@@ -82,9 +82,7 @@ def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return aten.index(x, _without_masks(x, indices))
 
 
-def _index_put(
-    in_place: bool, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool, *_: Any
-) -> Tensor:
+def _index_put(in_place: bool, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool, *_: Any) -> Tensor:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     (dim, mask), target = given[0], x if in_place else x.clone()
     is_fill = not accumulate and not values.ndim and values.dtype == x.dtype and mask.dtype is torch.bool

@@ -96,7 +96,9 @@ def sgd(
 
 
 @composite(aten._fused_adagrad_, data_dependent=True)
-def adagrad(*lists: Sequence[Tensor], lr: Any, lr_decay: float, weight_decay: float, eps: float, **options: Any) -> None:
+def adagrad(
+    *lists: Sequence[Tensor], lr: Any, lr_decay: float, weight_decay: float, eps: float, **options: Any
+) -> None:
     for number, (param, grad, total) in enumerate(_steps(*lists[:3], **options)):
         if weight_decay:
             grad = grad.add(param, alpha=weight_decay)

@@ -151,7 +151,9 @@ def nansum(x: Expr, dim: Dims, keepdim: bool, dtype: Any = None) -> Expr:
     return total(where(x.isnan(), 0, x) if x.is_float else x, dim)
 
 
-@rule(aten.norm.Scalar, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype, any_size=True)
+@rule(
+    aten.norm.Scalar, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype, any_size=True
+)
 def norm(x: Expr, order: float | None, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Expr:
     return vector_norm(x, 2 if order is None else order, dim, keepdim)
 
