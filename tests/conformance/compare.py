@@ -1,0 +1,86 @@
+"""Whether a result agrees with eager's.
+
+Values must be within `torch.testing`'s default tolerance of eager's. Where two orders of rounding differ
+by more, float64 decides: the result may be off by that tolerance plus `_SLACK` times eager's own error.
+"""
+
+import torch
+from torch.testing._comparison import default_tolerances
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+from torch.utils._pytree import tree_leaves
+
+import eager_iree
+
+from .cases import is_strided
+
+_SLACK = 4
+
+UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+UNINITIALISED |= {"resize_", "resize_as_"}
+# PyTorch does not say which of several equal elements these name.
+_ANY_OF_EQUALS = {"sort", "argsort", "topk", "kthvalue", "mode"}
+
+
+def snapshot(value):
+    """The leaves of a result, each tensor as (its values on the host, its strides)."""
+
+    def read(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        if not is_strided(x):
+            return x.detach() if x.is_meta else x.detach().to_dense(), None
+        strides = [stride for size, stride in zip(x.shape, x.stride()) if size > 1] if x.numel() else []
+        return eager_iree.unwrap(x.detach()), strides
+
+    return [read(leaf) for leaf in tree_leaves(value)]
+
+
+def _names_equal_elements(source, actual, expected):
+    for dim in range(source.ndim):
+        ours, theirs = (x if x.ndim == source.ndim else x.unsqueeze(dim) for x in (actual, expected))
+        fits = all(ours.shape[d] == source.shape[d] for d in range(source.ndim) if d != dim)
+        if fits and all(0 <= x.min() <= x.max() < source.shape[dim] for x in (ours, theirs)):
+            distinct = ours.sort(dim).values.diff(dim=dim).ne(0).all()
+            if distinct and source.gather(dim, ours).equal(source.gather(dim, theirs)):
+                return True
+    return False
+
+
+def _is_as_accurate(entry, actual, expected, exact):
+    if not isinstance(exact, tuple) or exact[0].shape != actual.shape:
+        return False
+    rtol, atol = default_tolerances(expected)
+    exact = exact[0]
+    theirs = (expected.to(exact.dtype) - exact).abs().nan_to_num(0, 0)
+    if not isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo):
+        theirs = theirs.max()
+    near = (actual.to(exact.dtype) - exact).abs() <= atol + rtol * exact.abs() + _SLACK * theirs
+    return bool(((near & exact.isfinite()) | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
+
+
+def difference(entry, actual, expected, source, in_float64):
+    """Describes the first difference between two snapshots, if any. `in_float64()` gives a third."""
+    if len(actual) != len(expected):
+        return f"{len(actual)} results, not {len(expected)}"
+    for number, (ours, theirs) in enumerate(zip(actual, expected)):
+        if not (isinstance(ours, tuple) and isinstance(theirs, tuple)):
+            if type(ours) is not type(theirs) or repr(ours) != repr(theirs):
+                return f"result {number} is {ours!r}, not {theirs!r}"
+            continue
+        (ours, our_strides), (theirs, their_strides) = ours, theirs
+        layouts = (ours.dtype, list(ours.shape), our_strides), (theirs.dtype, list(theirs.shape), their_strides)
+        if layouts[0] != layouts[1]:
+            return f"result {number} has dtype, shape and strides {layouts[0]}, not {layouts[1]}"
+        if entry.name in UNINITIALISED or ours.is_meta or torch.equal(ours, theirs):
+            continue
+        try:
+            torch.testing.assert_close(ours, theirs, equal_nan=True)
+        except AssertionError as error:
+            if ours.dtype is torch.int64 and entry.name in _ANY_OF_EQUALS:
+                excused = _names_equal_elements(source, ours, theirs)
+            else:
+                exact = in_float64() if ours.is_floating_point() or ours.is_complex() else []
+                excused = len(exact) == len(actual) and _is_as_accurate(entry, ours, theirs, exact[number])
+            if not excused:
+                return f"result {number}: {' '.join(str(error).split())}"
+    return None

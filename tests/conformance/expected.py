@@ -1,0 +1,18 @@
+"""The entries that do not run on IREE, and why. An entry listed here that does run there is a failure."""
+
+_TABLE: dict[str, str] = {}
+
+REASONS = {item: reason for reason, items in _TABLE.items() for item in items.split()}
+
+
+def reason_for(name, column):
+    """An item of the table is an entry's name, or `name@column` if it holds for that column only."""
+    return REASONS.get(name) or REASONS.get(f"{name}@{column}")
+
+
+def surprise(name, column, status, note):
+    """Says how a verdict departs from the table, if it does."""
+    listed = reason_for(name, column) is not None
+    if status in ("wrong", "crash") or (status == "fallback" and not listed):
+        return f"{name} [{column}] {status}: {note}"
+    return f"{name} [{column}] runs on IREE, but is listed as a fallback" if status == "iree" and listed else None

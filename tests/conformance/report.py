@@ -1,0 +1,94 @@
+"""Turns the sweep's records into a summary, and into the page docs/ops.md."""
+
+import collections
+
+from .expected import reason_for
+
+UNFINISHED = ("new", "running", "alone")
+_STATUSES = {"iree": "IREE", "fallback": "fallback", "plain": "plain", "wrong": "**wrong**", "crash": "**crash**"}
+_STATUSES["skipped"] = "skipped"
+
+_INTRODUCTION = """\
+# Op coverage
+
+Each entry of PyTorch's OpInfo database is run on plain tensors and on wrapped ones, and the values, dtypes,
+shapes, strides and errors are compared. This page is written by:
+
+    python -m tests.conformance --columns all --results sweep.jsonl --page docs/ops.md
+
+`--help` lists the options: a device, a name filter, a sample limit, parallel workers. The results file lets a
+stopped run go on. A fallback that is not in `tests/conformance/expected.py` fails the sweep, and so does a listed
+one that runs on IREE.
+
+## Totals
+
+{summary}
+
+| Status | Meaning |
+|-|-|
+| IREE | Every case tried agrees with eager in strict mode. |
+| fallback | Every case agrees, and PyTorch computes at least one op in one of them. Strict mode raises instead. |
+| plain | The op takes no tensor to wrap, and has no `out=`. It returns a plain tensor, as it always does. |
+| skipped | Eager PyTorch cannot run the entry on the CPU. |
+
+## What was tried
+
+{settings}
+
+Samples are spread evenly over an entry's first 200. The other forms take the largest of them: `strided` has
+non-contiguous operands, `inplace` is the in-place variant, and `out` resizes empty `out=` tensors, which is also
+how factories such as `arange` reach the device. `errors` are up to 24 of the entry's invalid calls, in the float32
+column; the error's type and first line must be eager's. Gradients are first order, in float32.
+
+Values must be within the default tolerance of `torch.testing.assert_close`. Failing that, they are compared with
+eager in float64, and may be off by that tolerance plus four times eager's own error. Uninitialised results are
+compared by metadata. Among equal elements, `sort`, `topk`, `kthvalue` and `mode` may name another than eager does.
+
+## Entries
+
+{entries}
+"""
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["-"] * len(header), *rows])
+
+
+def _by(key, records):
+    groups = collections.defaultdict(list)
+    for record in records:
+        if record["status"] not in UNFINISHED:
+            groups[record[key]].append(record)
+    return groups
+
+
+def summary(records):
+    rows = []
+    for column, found in _by("column", records).items():
+        counts = collections.Counter(record["status"] for record in found)
+        rows.append([column, len(found), f"{counts['iree'] / len(found):.1%}", *(counts[s] for s in _STATUSES)])
+    return _table(["Column", "Entries", "On IREE", *(name.strip("*") for name in _STATUSES.values())], rows)
+
+
+def _note(record):
+    listed = record["status"] == "fallback" and reason_for(record["name"], record["column"])
+    return listed or record["note"][:160].replace("|", "/")
+
+
+def page(records):
+    columns = _by("column", records)
+    settings = dict.fromkeys(
+        (column, r["device"] or "default", r["samples"] or "all", "" if column == "gradients" else r["forms"])
+        for column, found in columns.items()
+        for r in found
+    )
+    rows = []
+    for name, found in sorted(_by("name", records).items()):
+        statuses = {record["column"]: _STATUSES[record["status"]] for record in found}
+        notes = dict.fromkeys(filter(None, map(_note, found)))
+        rows.append([f"`{name}`", *(statuses.get(column, "") for column in columns), "; ".join(notes)])
+    return _INTRODUCTION.format(
+        summary=summary(records),
+        settings=_table(["Column", "Device", "Sample limit", "Other forms"], settings),
+        entries=_table(["Entry", *columns, "Note"], rows),
+    )
