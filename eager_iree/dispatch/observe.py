@@ -9,6 +9,7 @@ import torch
 from torch.autograd import profiler
 
 from ..config import debug_level, log
+from ..runtime.devices import synchronize_devices
 from .signature import Signature, substitute
 
 # Each is called with an op's name and the seconds that one of its kernels took.
@@ -21,7 +22,7 @@ def is_on() -> bool:
 
 
 def observed(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
-    """`launch`, as a range named after the op `name`."""
+    """`launch`, as a range named after the op `name`. It waits for the device, or it would time nothing."""
 
     def run(*arguments: Any) -> Any:
         # Unlike `record_function`, this range is not itself an op that the user's modes would see.
@@ -29,6 +30,7 @@ def observed(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
         start = time.perf_counter()
         with shown if profiler._is_profiler_enabled else contextlib.nullcontext():
             results = launch(*arguments)
+            synchronize_devices()
         for timer in timers:
             timer(name, time.perf_counter() - start)
         return results
