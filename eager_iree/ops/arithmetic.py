@@ -8,7 +8,9 @@ import torch
 
 from ..graph.expr import Expr, Operand, const, lift, where
 from ..graph.nodes import Argument
+from . import floats
 from .context import check
+from .floats import trunc, with_sign_of
 from .promotion import common_dtype, elementwise, promoted
 from .registry import aten, rule
 
@@ -44,19 +46,11 @@ elementwise(aten.minimum, operands=2)(Expr.minimum)
 elementwise(aten.clamp_min, operands=2)(Expr.maximum)
 elementwise(aten.clamp_max, operands=2)(Expr.minimum)
 elementwise(aten.isnan)(Expr.isnan)
-
-
-def is_negative(x: Expr) -> Expr:
-    """The sign bit of anything but NaN."""
-    return (x < 0) | (1 / x < 0)
-
-
-def with_sign_of(magnitude: Expr, x: Expr) -> Expr:
-    return where(is_negative(x), -magnitude, magnitude)
-
-
-def trunc(x: Expr) -> Expr:
-    return where(x < 0, x.ceil(), x.floor())
+elementwise(aten.fmax, operands=2)(lambda a, b: where(b.isnan() | (a > b), a, b))
+elementwise(aten.fmin, operands=2)(lambda a, b: where(b.isnan() | (a < b), a, b))
+elementwise(aten.heaviside, operands=2)(lambda x, at_zero: where(x.eq(0), at_zero, x > 0))
+elementwise(aten.frac)(lambda x: x - trunc(x))
+elementwise(aten._conj_physical)(lambda x: x)
 
 
 for _op, _round in (
@@ -76,11 +70,6 @@ def _integer_division(a: Expr, b: Expr, divisor_is_number: bool) -> tuple[Expr, 
     return quotient, a - quotient * b
 
 
-def _float_fmod(a: Expr, b: Expr) -> Expr:
-    # torch-mlir's fmod is a - trunc(a / b) * b, which is inexact; its remainder is exact.
-    return with_sign_of(a.abs().binary("remainder", b.abs()), a)
-
-
 def _signs_differ(rest: Expr, b: Expr) -> Expr:
     return rest.ne(0) & ((rest < 0) ^ (b < 0))
 
@@ -88,7 +77,7 @@ def _signs_differ(rest: Expr, b: Expr) -> Expr:
 @rule(aten.fmod, dynamic=True, any_size=True)
 def fmod(x: Operand, y: Operand) -> Expr:
     a, b = promoted(x, y, exact=True)
-    return _float_fmod(a, b) if a.is_float else _integer_division(a, b, not isinstance(y, Expr))[1]
+    return floats.fmod(a, b) if a.is_float else _integer_division(a, b, not isinstance(y, Expr))[1]
 
 
 @rule(aten.remainder, dynamic=True, any_size=True)
@@ -104,7 +93,7 @@ def floor_divide(x: Operand, y: Operand) -> Expr:
         quotient, rest = _integer_division(a, b, not isinstance(y, Expr))
         return where(_signs_differ(rest, b), quotient - 1, quotient)
     # Python's algorithm, in which a == (a // b) * b + a % b holds as nearly as it can.
-    rest = _float_fmod(a, b)
+    rest = floats.fmod(a, b)
     nearly = (a - rest) / b
     nearly = where(_signs_differ(rest, b), nearly - 1, nearly)
     whole = where(nearly - nearly.floor() > 0.5, nearly.floor() + 1, nearly.floor())

@@ -6,17 +6,14 @@ The rest is built here from those.
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 import torch
 
 from ..graph.expr import Expr, const, where
-from .arithmetic import is_negative, with_sign_of
-from .context import check
+from . import fits
+from .floats import is_double, is_finite, is_negative, is_odd, split_exponent, times_power_of_two, with_sign_of
 
-# 2/pi to 256 bits.
-_TWO_OVER_PI = Fraction(0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041FE5163ABDEBBC561, 1 << 256)
-_PIECE_BITS = 26
+LOG_2 = math.log(2)
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -27,8 +24,14 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
-def is_double(x: Expr) -> bool:
-    return x.dtype is torch.float64
+def chebyshev(t: Expr, coefficients: Sequence[float]) -> Expr:
+    """A series from `fits` at t in [-1, 1], by Clenshaw's recurrence, with the terms that the dtype needs."""
+    least = abs(coefficients[0]) * torch.finfo(t.dtype).eps / 16
+    count = max(n for n, coefficient in enumerate(coefficients) if abs(coefficient) > least)
+    twice, last, total = t + t, const(0, t.dtype), const(0, t.dtype)
+    for coefficient in coefficients[count:0:-1]:
+        last, total = total, twice * total + (const(coefficient, t.dtype) - last)
+    return t * total + (const(coefficients[0], t.dtype) - last)
 
 
 def expm1(x: Expr) -> Expr:
@@ -54,81 +57,98 @@ def sigmoid(x: Expr) -> Expr:
     return 1 / ((-x).exp() + 1)
 
 
-def _erf_series(x: Expr) -> Expr:
-    scale = 2 / math.sqrt(math.pi)
-    terms = 26 if is_double(x) else 14
-    return x * polynomial(x * x, [scale * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)])
-
-
-def erfcx_tail(x: Expr) -> Expr:
-    """exp(x²)·erfc(x) for x ≥ 1.5, by Laplace's continued fraction."""
-    total = x
-    for n in range(90 if is_double(x) else 24, 0, -1):
-        total = x + const(n / 2, x.dtype) / total
-    return const(1 / math.sqrt(math.pi), x.dtype) / total
+def scaled_erfc(size: Expr) -> Expr:
+    """exp(x²)·erfc(x) for x ≥ 0."""
+    return chebyshev(1 - 8 / (size + 4), fits.SCALED_ERFC) / (size + 0.5)
 
 
 def erfc(x: Expr) -> Expr:
-    size = x.abs()
-    tail = (-size * size).exp() * erfcx_tail(size.maximum(1.5))
-    return where(size < 1.5, 1 - _erf_series(x), where(x < 0, 2 - tail, tail))
+    size = x.abs().minimum(30)
+    # The square of the coarse part is exact, so its rounding is not magnified by exp.
+    coarse = (size * 64).round() * (1 / 64)
+    tail = (-coarse * coarse).exp() * ((coarse - size) * (coarse + size)).exp() * scaled_erfc(size)
+    return where(x.eq(0), 1, where(x < 0, 2 - tail, tail))
 
 
 def erf(x: Expr) -> Expr:
     if not is_double(x):
         return x.unary("erf")
-    return where(x.abs() < 1.5, _erf_series(x), with_sign_of(1 - erfc(x.abs()), x))
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(13)]
+    return where(x.abs() < 0.5, x * polynomial(x * x, series), with_sign_of(1 - erfc(x.abs()), x))
 
 
-def _quarter_turns(x: Expr) -> tuple[Expr, Expr]:
-    """x as a whole number of quarter turns, modulo 4, and an angle of at most an eighth of a turn.
-
-    2/pi is cut into pieces so short that each product with x is exact in float64, and each is reduced
-    by itself. So the angle is right even for 1e38.
-    """
-    wide = x.to(torch.float64)
-    parts = [wide]
-    if is_double(x):
-        check((wide.abs() > 2.0**100) & (wide.abs() < math.inf), "its argument is beyond 2**100")
-        # Adding zero by a select keeps the compiler from fusing this product into the next sum.
-        split = where(wide.eq(0), wide, wide * const(2.0**27 + 1, wide.dtype))
-        high = split - (split - wide)
-        parts = [high, wide - high]
-    rest, four = _TWO_OVER_PI, const(4, wide.dtype)
-    turns = fraction = const(0, wide.dtype)
-    for number in range(1, 9 if is_double(x) else 8):
-        piece = Fraction(math.floor(rest * 2 ** (_PIECE_BITS * number)), 2 ** (_PIECE_BITS * number))
-        rest -= piece
-        for part in parts:
-            product = part * const(float(piece), wide.dtype)
-            fraction = fraction + (product - (product * const(0.25, wide.dtype)).round() * four)
-            turns, fraction = turns + fraction.round(), fraction - fraction.round()
-    angle = (fraction * const(math.pi / 2, wide.dtype)).to(x.dtype)
-    return where(turns.isnan(), 0, turns).to(torch.int32), where(x.abs() < 0.5, x, angle)
+def exp2(x: Expr) -> Expr:
+    """Exact at whole numbers."""
+    x = x.clamp(-4096, 4096)
+    return times_power_of_two(((x - x.round()) * LOG_2).exp(), where(x.isnan(), 0, x.round()).to(torch.int32))
 
 
-def sin_and_cos(x: Expr) -> tuple[Expr, Expr]:
-    turns, angle = _quarter_turns(x)
-    terms, square = range(9 if is_double(x) else 5), angle * angle
-    sine = angle * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
-    cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(len(terms) + 1)])
+def log2(x: Expr) -> Expr:
+    """Exact at powers of two."""
+    significand, exponent = split_exponent(x)
+    high = significand > math.sqrt(2)
+    value = where(high, significand * 0.5, significand).log() * (1 / LOG_2) + (exponent + high).to(x.dtype)
+    return where((x > 0) & is_finite(x), value, x.log())
 
-    def turned(by: Expr) -> Expr:
-        value = where((by & 1).eq(0), sine, cosine)
-        return where((by & 2).eq(0), value, -value)
 
-    return turned(turns), turned(turns + 1)
+def log10(x: Expr) -> Expr:
+    """Exact at powers of ten, where users count digits."""
+    value = x.log() / math.log(10)
+    whole = value.round()
+    return where(_by_squaring(const(10, x.dtype), whole).eq(x), whole, value)
+
+
+def softplus(x: Expr) -> Expr:
+    return x.maximum(0) + log1p((-x.abs()).exp())
+
+
+def half_exp(x: Expr) -> Expr:
+    """exp(x) / 2, which is finite a little further than exp(x)."""
+    root = (x * 0.5).exp()
+    return root * 0.5 * root
+
+
+def sinh(x: Expr) -> Expr:
+    grown = expm1(x.abs())
+    return with_sign_of(where(x.abs() < 20, (grown + grown / (grown + 1)) * 0.5, half_exp(x.abs())), x)
+
+
+def cosh(x: Expr) -> Expr:
+    half = where(x.abs() < 20, x.abs().exp() * 0.5, half_exp(x.abs()))
+    return half + 0.25 / half
+
+
+def asinh(x: Expr) -> Expr:
+    size = x.abs()
+    near = log1p(size + size * size / ((size * size + 1).sqrt() + 1))
+    return with_sign_of(where(size < 1e9, near, size.log() + LOG_2), x)
+
+
+def acosh(x: Expr) -> Expr:
+    near = log1p(x - 1 + ((x - 1) * (x + 1)).sqrt())
+    return where(x < 1, math.nan, where(x < 1e9, near, x.log() + LOG_2))
+
+
+def atanh(x: Expr) -> Expr:
+    size = x.abs()
+    return with_sign_of(log1p(size * 2 / (1 - size)) * 0.5, x)
+
+
+def _by_squaring(base: Expr, exponent: Expr) -> Expr:
+    """For a whole exponent below 128 in size; NaN for any other."""
+    exact = exponent.floor().eq(exponent) & (exponent.abs() < 128)
+    bits = where(exact, exponent.abs(), 0).to(torch.int32)
+    result, square = const(1, base.dtype), base
+    for bit in range(7):
+        result = where((bits & const(1 << bit, torch.int32)).ne(0), result * square, result)
+        square = square * square
+    return where(exact, where(exponent < 0, 1 / result, result), math.nan)
 
 
 def _double_power(size: Expr, exponent: Expr) -> Expr:
     """Small whole exponents go by squaring, so that 2**10 is exactly 1024."""
-    exact = exponent.floor().eq(exponent) & (exponent.abs() < 128)
-    bits = where(exact, exponent.abs(), 0).to(torch.int32)
-    result, square = const(1, size.dtype), size
-    for bit in range(7):
-        result = where((bits & const(1 << bit, torch.int32)).ne(0), result * square, result)
-        square = square * square
-    return where(exact, where(exponent < 0, 1 / result, result), (exponent * size.log()).exp())
+    exact = _by_squaring(size, exponent)
+    return where(exact.isnan(), (exponent * size.log()).exp(), exact)
 
 
 def power(base: Expr, exponent: Expr) -> Expr:
@@ -136,7 +156,5 @@ def power(base: Expr, exponent: Expr) -> Expr:
     size = base.abs()
     magnitude = _double_power(size, exponent) if is_double(base) else size.binary("pow", exponent)
     magnitude = where(size.eq(1) | exponent.eq(0), 1, magnitude)
-    whole = exponent.floor().eq(exponent)
-    odd = whole & (exponent * 0.5).floor().ne(exponent * 0.5)
-    undefined = (base < 0) & (base > -math.inf) & ~whole
-    return where(undefined, math.nan, where(odd & is_negative(base), -magnitude, magnitude))
+    undefined = (base < 0) & (base > -math.inf) & exponent.floor().ne(exponent)
+    return where(undefined, math.nan, where(is_odd(exponent) & is_negative(base), -magnitude, magnitude))

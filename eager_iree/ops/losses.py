@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from ..graph.expr import Expr, const, grid, where
+from ..graph.expr import Expr, const, full, grid, where
+from .context import check
+from .elementary import log1p, sigmoid, softplus
 from .indexing import checked
 from .registry import aten, rule
 
@@ -53,6 +55,126 @@ def mse_loss(x: Expr, target: Expr, reduction: int) -> Expr:
     return reduced(error * error, reduction)
 
 
+def _spread(grad: Expr, x: Expr, reduction: int) -> Expr:
+    """The gradient of each element's loss."""
+    return grad / x.numel() if reduction == MEAN else grad.widen()
+
+
 @rule(aten.mse_loss_backward, any_size=True)
 def mse_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
-    return (x - target) * (2 / x.numel() if reduction == MEAN else 2.0) * grad
+    return (x - target) * 2 * _spread(grad, x, reduction)
+
+
+@rule(aten.huber_loss, any_size=True)
+def huber_loss(x: Expr, target: Expr, reduction: int, delta: float) -> Expr:
+    size = (x - target).abs()
+    return reduced(where(size < delta, size * size * 0.5, (size - 0.5 * delta) * delta), reduction)
+
+
+@rule(aten.huber_loss_backward, any_size=True)
+def huber_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int, delta: float) -> Expr:
+    return (x - target).clamp(-delta, delta) * _spread(grad, x, reduction)
+
+
+@rule(aten.smooth_l1_loss, any_size=True)
+def smooth_l1_loss(x: Expr, target: Expr, reduction: int, beta: float) -> Expr:
+    size = (x - target).abs()
+    return reduced(where(size < beta, size * size * 0.5 / beta, size - 0.5 * beta), reduction)
+
+
+@rule(aten.smooth_l1_loss_backward, any_size=True)
+def smooth_l1_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int, beta: float) -> Expr:
+    return ((x - target) / beta).clamp(-1, 1) * _spread(grad, x, reduction)
+
+
+@rule(aten.soft_margin_loss, any_size=True)
+def soft_margin_loss(x: Expr, target: Expr, reduction: int) -> Expr:
+    return reduced(log1p((-x * target).exp()), reduction)
+
+
+@rule(aten.soft_margin_loss_backward, any_size=True)
+def soft_margin_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr:
+    return -target * sigmoid(-x * target) * _spread(grad, x, reduction)
+
+
+def _weighted(x: Expr, weight: Expr | None) -> Expr:
+    return x if weight is None else x * weight
+
+
+@rule(aten.binary_cross_entropy, any_size=True)
+def binary_cross_entropy(x: Expr, target: Expr, weight: Expr | None, reduction: int) -> Expr:
+    target = target.reshape(*x.shape) if target.numel() == x.numel() else target
+    check(~((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)), "a probability is outside [0, 1]")
+    losses = (target - 1) * log1p(-x).maximum(-100) - target * x.log().maximum(-100)
+    return reduced(_weighted(losses, weight), reduction)
+
+
+@rule(aten.binary_cross_entropy_backward, any_size=True)
+def binary_cross_entropy_backward(grad: Expr, x: Expr, target: Expr, weight: Expr | None, reduction: int) -> Expr:
+    target = target.reshape(*x.shape) if target.numel() == x.numel() else target
+    return _weighted(_spread(grad, x, reduction) * (x - target) / ((1 - x) * x).maximum(1e-12), weight)
+
+
+@rule(aten.binary_cross_entropy_with_logits, any_size=True)
+def binary_cross_entropy_with_logits(x: Expr, target: Expr, weight: Any, positive: Any, reduction: int) -> Expr:
+    surprise = _weighted(softplus(-x), None if positive is None else (positive - 1) * target + 1)
+    return reduced(_weighted((1 - target) * x + surprise, weight), reduction)
+
+
+def _rows(x: Expr) -> Expr:
+    return x if x.ndim == 2 else x.reshape(1, x.numel())
+
+
+def _margins(x: Expr, target: Expr, margin: float, weight: Expr | None) -> tuple[Expr, Expr, Expr]:
+    """By how much each wrong class comes too near, which class is right, and each row's factor."""
+    x = _rows(x)
+    row, column = grid(x.shape)
+    target = checked(target.reshape(x.shape[0], 1), x.shape[1])
+    factor = _weighted(const(1, x.dtype) / x.shape[1], None if weight is None else weight.reshape(-1).take(target))
+    excess = margin - x.take(row, target) + x
+    return where(column.ne(target) & (excess > 0), excess, 0), column.eq(target), factor
+
+
+@rule(aten.multi_margin_loss, any_size=True)
+def multi_margin_loss(x: Expr, target: Expr, p: int, margin: float, weight: Expr | None, reduction: int) -> Expr:
+    excess, _, factor = _margins(x, target, margin, weight)
+    return reduced((excess if p == 1 else excess * excess).sum(1) * factor, reduction)
+
+
+def _row_gradients(grad: Expr, x: Expr, reduction: int) -> Expr:
+    return grad.reshape(-1, 1) / (_rows(x).shape[0] if reduction == MEAN else 1)
+
+
+@rule(aten.multi_margin_loss_backward, any_size=True)
+def multi_margin_loss_backward(
+    grad: Expr, x: Expr, target: Expr, p: int, margin: float, weight: Expr | None, reduction: int
+) -> Expr:
+    excess, right, factor = _margins(x, target, margin, weight)
+    slope = (excess > 0).to(excess.dtype) if p == 1 else excess * 2
+    return where(right, -slope.sum(1), slope) * factor * _row_gradients(grad, x, reduction)
+
+
+def _label_margins(x: Expr, target: Expr) -> tuple[Expr, Expr]:
+    """The excess for each (row, right class, wrong class), and how often each class is listed as right."""
+    x, target = _rows(x), _rows(target)
+    check((target < -1) | (target >= x.shape[1]), "a target is out of range")
+    row, column = grid(x.shape)
+    listed = column < where(target < 0, column, x.shape[1]).min(1)
+    counts = full(x.shape, 0, x.widen().dtype).copy()
+    counts.put([row, target], 1, listed, "sum", serial=[1])
+    excess = 1 - x.unsqueeze(2) + x.unsqueeze(1)
+    return where((counts.unsqueeze(2) > 0) & counts.unsqueeze(1).eq(0) & (excess > 0), excess, 0), counts
+
+
+@rule(aten.multilabel_margin_loss_forward, any_size=True)
+def multilabel_margin_loss(x: Expr, target: Expr, reduction: int) -> Any:
+    excess, counts = _label_margins(x, target)
+    return reduced((excess * counts.unsqueeze(2)).sum((1, 2)) / counts.shape[1], reduction), counts > 0
+
+
+@rule(aten.multilabel_margin_loss_backward, any_size=True)
+def multilabel_margin_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int, _: Expr) -> Expr:
+    excess, counts = _label_margins(x, target)
+    pairs = where(excess > 0, counts.unsqueeze(2), 0)
+    slope = pairs.sum(1).squeeze(1) - pairs.sum(2).squeeze(2)
+    return slope / counts.shape[1] * _row_gradients(grad, x, reduction)

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ..graph.expr import Expr, where
 from .reductions import moments
-from .registry import aten, rule
+from .registry import aten, composite, rule
 
 
 @rule(aten._softmax, any_size=True)
@@ -151,3 +153,54 @@ def batch_norm_backward(grad: Expr, x: Expr, *rest: Any) -> Any:
     bias_grad, weight_grad = grad.sum(dims), (grad * normal).sum(dims)
     centred = grad - bias_grad / count - normal * (weight_grad / count) if training else grad
     return _masked(wanted, centred * _affine(scale, weight, None), weight_grad, bias_grad)
+
+
+@rule(aten._batch_norm_with_update.default, any_size=True)
+def batch_norm_with_update(*args: Any) -> Any:
+    return *batch_norm(*args[:5], True, *args[5:]), None
+
+
+@rule(aten._batch_norm_no_update, any_size=True)
+def batch_norm_without_update(*args: Any) -> Any:
+    return *batch_norm_without_training(*args), None
+
+
+rule(aten.batch_norm_backward, any_size=True)(lambda *args: batch_norm_backward(*args[:-1]))
+
+
+@composite(aten._native_batch_norm_legit_functional, any_size=True)
+def functional_batch_norm(x: torch.Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    mean, variance = mean.clone(), variance.clone()
+    return *aten._native_batch_norm_legit(x, weight, bias, mean, variance, *rest), mean, variance
+
+
+def _other_dims(x: Expr, dim: int) -> list[int]:
+    return [other for other in range(x.ndim) if other != dim]
+
+
+@rule(aten._weight_norm_interface, any_size=True)
+def weight_norm(direction: Expr, length: Expr, dim: int) -> Any:
+    norm = _sum_over(direction * direction, _other_dims(direction, dim)).sqrt()
+    return direction * (length.reshape(*norm.shape) / norm), norm
+
+
+@rule(aten._weight_norm_interface_backward, any_size=True)
+def weight_norm_backward(grad: Expr, direction: Expr, length: Expr, norm: Expr, dim: int) -> Any:
+    along = _sum_over(grad * direction, _other_dims(direction, dim))
+    length, norm = length.reshape(*along.shape), norm.reshape(*along.shape)
+    return length / norm * (grad - direction * (along / (norm * norm))), along / norm
+
+
+def _hidden(x: Expr, mask: Expr, mask_type: int | None) -> Expr:
+    """A mask of type 1 hides keys, and has the dimensions (batch, key)."""
+    return mask.reshape(x.shape[0], 1, 1, x.shape[3]) if mask_type == 1 and mask.ndim == 2 and x.ndim == 4 else mask
+
+
+@rule(aten._masked_softmax, any_size=True)
+def masked_softmax(x: Expr, mask: Expr, dim: int | None, mask_type: int | None) -> Expr:
+    return softmax(where(_hidden(x, mask, mask_type), -math.inf, x), -1 if dim is None else dim)
+
+
+@rule(aten._masked_softmax_backward, any_size=True)
+def masked_softmax_backward(grad: Expr, y: Expr, mask: Expr, dim: int | None) -> Expr:
+    return where(mask, 0, softmax_backward(where(mask, 0, grad), where(mask, 0, y), -1 if dim is None else dim))

@@ -1,30 +1,90 @@
 """Exponentials, logarithms, powers and trigonometry."""
 
 import math
+import operator
 
 import torch
 
-from ..graph.expr import Expr, Operand, const, full, where
+from ..graph.expr import Expr, Operand, const, full, lift, where
 from ..graph.spec import Number
-from . import elementary
+from . import angles, elementary
+from .floats import is_finite
 from .promotion import elementwise, promoted
 from .registry import aten, rule
 
 for _op, _function in {
     aten.exp: Expr.exp,
     aten.log: Expr.log,
-    aten.log2: lambda x: x.log() / const(math.log(2), x.dtype),
-    aten.log10: lambda x: x.log() / const(math.log(10), x.dtype),
+    aten.exp2: elementary.exp2,
+    aten.log2: elementary.log2,
+    aten.log10: elementary.log10,
     aten.expm1: elementary.expm1,
     aten.log1p: elementary.log1p,
     aten.tanh: elementary.tanh,
     aten.sigmoid: elementary.sigmoid,
     aten.erf: elementary.erf,
     aten.erfc: elementary.erfc,
-    aten.sin: lambda x: elementary.sin_and_cos(x)[0],
-    aten.cos: lambda x: elementary.sin_and_cos(x)[1],
+    aten.sinh: elementary.sinh,
+    aten.cosh: elementary.cosh,
+    aten.asinh: elementary.asinh,
+    aten.acosh: elementary.acosh,
+    aten.atanh: elementary.atanh,
+    aten.sin: lambda x: angles.sin_and_cos(x)[0],
+    aten.cos: lambda x: angles.sin_and_cos(x)[1],
+    aten.tan: lambda x: operator.truediv(*angles.sin_and_cos(x)),
+    aten.sinc: angles.sinc,
+    aten.asin: lambda x: angles.atan2(x, angles.other_leg(x)),
+    aten.acos: lambda x: angles.atan2(angles.other_leg(x), x),
+    aten.atan: lambda x: angles.atan2(x, const(1, x.dtype)),
+    aten.angle: lambda x: where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi),
+    aten.deg2rad: lambda x: x * (math.pi / 180),
+    aten.rad2deg: lambda x: x * (180 / math.pi),
+    aten.special_entr: lambda x: where(x.eq(0), 0, where(x < 0, -math.inf, -x * x.log())),
 }.items():
     elementwise(_op, to_float=True)(_function)
+
+elementwise(aten.atan2, operands=2, to_float=True)(angles.atan2)
+
+
+@elementwise(aten.hypot, operands=2, to_float=True)
+def hypot(a: Expr, b: Expr) -> Expr:
+    # Scaling by a power of two keeps the squares in range, and whole results exact.
+    size, limit = a.abs().maximum(b.abs()), torch.finfo(a.dtype).max ** 0.25
+    step = 2.0 ** round(math.log2(limit) * 2.5)
+    scale = where(size > limit, 1 / step, where(size < 1 / limit, step, const(1, a.dtype)))
+    x, y = a * scale, b * scale
+    return where(a.abs().eq(math.inf) | b.abs().eq(math.inf), math.inf, (x * x + y * y).sqrt() / scale)
+
+
+def _log_add_exp(a: Expr, b: Expr, log_base: float) -> Expr:
+    rest = elementary.log1p(((a - b).abs() * -log_base).exp()) / log_base
+    return where(a.eq(b) & ~is_finite(a), a, a.maximum(b) + rest)
+
+
+elementwise(aten.logaddexp, operands=2)(lambda a, b: _log_add_exp(a, b, 1.0))
+elementwise(aten.logaddexp2, operands=2)(lambda a, b: _log_add_exp(a, b, elementary.LOG_2))
+
+
+def _times_log(x: Expr, y: Expr, log: Expr) -> Expr:
+    return where(x.eq(0) & ~y.isnan(), 0, x * log)
+
+
+elementwise(aten.xlogy, operands=2, to_float=True)(lambda x, y: _times_log(x, y, y.log()))
+elementwise(aten.special_xlog1py, operands=2, to_float=True)(lambda x, y: _times_log(x, y, elementary.log1p(y)))
+
+
+@elementwise(aten.logit, to_float=True)
+def logit(x: Expr, eps: float | None = None) -> Expr:
+    if eps is not None and eps >= 0:
+        low = lift(eps, x.dtype)
+        x = where(x < low, low, where(x > 1 - low, 1 - low, x))
+    return (x / (1 - x)).log()
+
+
+@elementwise(aten.logit_backward, operands=2)
+def logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
+    low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
+    return where((x < low) | (x > 1 - lift(low, x.dtype)), outside, grad / (x * (1 - x)))
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:

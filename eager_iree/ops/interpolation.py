@@ -1,0 +1,161 @@
+"""Resizing of images in every mode of `interpolate`, and the shuffles between channels and pixels."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..graph import dtypes
+from ..graph import strides as st
+from ..graph.expr import Expr, arange, where
+from .angles import sinc
+from .registry import Unsupported, aten, rule
+from .taps import Taps, gather_along, spread_along
+
+
+class Axis(NamedTuple):
+    """`size` inputs become `count` outputs, each of which is `scale` inputs wide."""
+
+    size: int
+    count: int
+    scale: float
+    corners: bool
+    dtype: torch.dtype
+
+    @property
+    def outputs(self) -> Expr:
+        return arange(self.count, 1, 2).to(self.dtype)
+
+    @property
+    def sources(self) -> Expr:
+        return self.outputs * self.scale if self.corners else (self.outputs + 0.5) * self.scale - 0.5
+
+
+def _axes(sizes: Sequence[int], counts: Sequence[int], settings: Sequence[Any], dtype: torch.dtype) -> list[Axis]:
+    """`settings` are the factors that the user gave, after `align_corners` in the modes that have it."""
+    dtype = torch.float64 if dtype is torch.float64 else torch.float32
+    corners, axes = len(settings) > len(sizes) and settings[0], []
+    for size, count, factor in zip(sizes, counts, settings[-len(sizes) :]):
+        if corners:
+            scale = (size - 1) / (count - 1) if count > 1 else 0.0
+        else:
+            scale = 1 / factor if factor and factor > 0 else size / count
+        axes.append(Axis(size, count, dtypes.convert(scale, dtype), corners, dtype))
+    return axes
+
+
+def _nearest(axis: Axis, shift: float = 0.0) -> Taps:
+    return Taps(((axis.outputs + shift) * axis.scale).to(torch.int64).minimum(axis.size - 1))
+
+
+def _nearest_by_sizes(axis: Axis) -> Taps:
+    """Some of PyTorch's kernels ignore the given factor when the size stays or doubles."""
+    simple = axis.count in (axis.size, 2 * axis.size)
+    return _nearest(axis._replace(scale=axis.size / axis.count if simple else axis.scale, dtype=torch.float32))
+
+
+def _linear(axis: Axis) -> Taps:
+    source = (axis._replace(scale=1.0) if axis.size == axis.count else axis).sources.maximum(0)
+    first, tap = source.to(torch.int64).minimum(axis.size - 1), arange(2, 0, 2)
+    part = (source - first.to(axis.dtype)).clamp(0, 1)
+    second = first if axis.size == axis.count else (first + 1).minimum(axis.size - 1)
+    return Taps(where(tap.eq(0), first, second), where(tap.eq(0), 1 - part, part))
+
+
+def cubic_kernel(distance: Expr, a: float = -0.75) -> Expr:
+    """Keys's kernel, for a distance that is not negative."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    far = ((distance * a - 5 * a) * distance + 8 * a) * distance - 4 * a
+    return where(distance <= 1, near, where(distance < 2, far, 0))
+
+
+def _cubic(axis: Axis) -> Taps:
+    first, tap = axis.sources.floor().minimum(axis.size - 1), arange(4, 0, 2) - 1
+    distance = ((axis.sources - first).clamp(0, 1) - tap.to(axis.dtype)).abs()
+    return Taps((first.to(torch.int64) + tap).clamp(0, axis.size - 1), cubic_kernel(distance))
+
+
+def _antialiased(radius: int, kernel: Callable[[Expr], Expr], axis: Axis) -> Taps:
+    if axis.size == axis.count:
+        return _nearest(axis._replace(scale=1.0))
+    stretch = max(axis.scale, 1.0)
+    centre, support = (axis.outputs + 0.5) * axis.scale, radius * stretch
+    place = (centre - support + 0.5).to(torch.int64).maximum(0) + arange(math.ceil(support) * 2 + 1, 0, 2)
+    used = place < (centre + support + 0.5).to(torch.int64).minimum(axis.size)
+    weight = where(used, kernel(((place.to(axis.dtype) - centre + 0.5) * (1 / stretch)).abs()), 0).realize()
+    total = weight.sum(0)
+    return Taps(where(used, place, -1), weight / where(total.eq(0), 1, total))
+
+
+def _resize(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
+    if not x.is_float:
+        raise Unsupported("PyTorch interpolates uint8 in fixed point, in a way that depends on the processor")
+    for dim, axis in reversed(list(enumerate(_axes(x.shape[2:], counts, settings, x.dtype), 2))):
+        x = gather_along(x, dim, taps(axis))
+    return x
+
+
+def _resize_backward(taps: Callable[[Axis], Taps], grad: Expr, counts: Any, shape: Any, *settings: Any) -> Expr:
+    for dim, axis in enumerate(_axes(shape[2:], counts, settings, grad.dtype), 2):
+        grad = spread_along(grad, dim, taps(axis), axis.size)
+    return grad
+
+
+def _pick(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
+    at = [arange(size, dim, x.ndim) for dim, size in enumerate(x.shape[:2])]
+    for dim, axis in enumerate(_axes(x.shape[2:], counts, settings, x.dtype), 2):
+        at.append(taps(axis).index.realize().reshape(axis.count, *[1] * (x.ndim - dim - 1)))
+    return x.take(*at)
+
+
+def _pick_nearest(x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
+    """PyTorch has one kernel for small or channels-last images, and one for the rest."""
+    order = (0, *range(2, x.ndim), 1)
+    last = x.ndim > 3 and x.shape[1] > 3 and x.op == "load"
+    last = last and x.permute(*order).attr.strides == st.significant(*_dense([x.shape[d] for d in order]))
+    return _pick(_nearest_by_sizes if last or (x.ndim == 4 and sum(counts) <= 128) else _nearest, x, counts, *settings)
+
+
+def _dense(shape: Sequence[int]) -> tuple[st.Shape, st.Shape]:
+    return tuple(shape), st.dense(shape)
+
+
+_EXACT = functools.partial(_nearest, shift=0.5)
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"upsample_nearest{_rank}d").default)(_pick_nearest)
+    rule(getattr(aten, f"upsample_nearest{_rank}d_backward"))(functools.partial(_resize_backward, _nearest_by_sizes))
+    rule(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(functools.partial(_pick, _EXACT))
+    rule(getattr(aten, f"_upsample_nearest_exact{_rank}d_backward"))(functools.partial(_resize_backward, _EXACT))
+
+_MODES: dict[str, Callable[[Axis], Taps]] = {
+    "upsample_linear1d": _linear,
+    "upsample_bilinear2d": _linear,
+    "upsample_trilinear3d": _linear,
+    "upsample_bicubic2d": _cubic,
+    "_upsample_bilinear2d_aa": functools.partial(_antialiased, 1, lambda d: (1 - d).maximum(0)),
+    "_upsample_bicubic2d_aa": functools.partial(_antialiased, 2, lambda d: cubic_kernel(d, -0.5)),
+    "_upsample_lanczos2d_aa": functools.partial(_antialiased, 3, lambda d: where(d < 3, sinc(d) * sinc(d / 3), 0)),
+}
+for _name, _taps in _MODES.items():
+    rule(getattr(aten, _name).default)(functools.partial(_resize, _taps))
+    rule(getattr(aten, f"{_name}_backward"))(functools.partial(_resize_backward, _taps))
+
+
+@rule(aten.pixel_shuffle)
+def pixel_shuffle(x: Expr, factor: int) -> Expr:
+    *batch, channels, height, width = x.shape
+    return x.reshape(math.prod(batch), channels // factor**2, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
+
+
+@rule(aten.pixel_unshuffle)
+def pixel_unshuffle(x: Expr, factor: int) -> Expr:
+    *batch, channels, height, width = x.shape
+    blocks = x.reshape(math.prod(batch), channels, height // factor, factor, width // factor, factor)
+    return blocks.permute(0, 1, 3, 5, 2, 4)
+
+
+@rule(aten.channel_shuffle, aten.native_channel_shuffle)
+def channel_shuffle(x: Expr, groups: int) -> Expr:
+    return x.unflatten(1, groups, x.shape[1] // groups).transpose(1, 2)
