@@ -58,3 +58,14 @@ def elementwise(
         return function
 
     return register
+
+
+def in_double(*ops: Any, operands: int = 1) -> Callable[[F], F]:
+    """Registers a function of floats that needs float64 inside to be right in float32."""
+
+    def register(function: F) -> F:
+        widening = elementwise(*ops, operands=operands, to_float=True)
+        widening(lambda *args: function(*(x.to(torch.float64) for x in args)))
+        return function
+
+    return register

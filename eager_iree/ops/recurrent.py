@@ -49,7 +49,9 @@ def lstm(x: Tensor, *args: Any) -> Any:
 def lstm_backward(*args: Any) -> Any:
     x, input_weight, hidden_weight, first_bias, second_bias, h, c, output = (t.float() for t in args[:8])
     reverse, has_biases, state_shape = args[13], args[17], output.shape[1:]
-    grad, h_grad, c_grad = (torch.zeros_like(v) if g is None else g.float() for g, v in zip(args[10:13], (output, h, c)))
+    grad, h_grad, c_grad = (
+        torch.zeros_like(v) if g is None else g.float() for g, v in zip(args[10:13], (output, h, c))
+    )
     h_grad, c_grad, first = h_grad.reshape(state_shape), c_grad.reshape(state_shape), h.reshape(1, *state_shape)
 
     previous = torch.cat([output[1:], first] if reverse else [first, output[:-1]])

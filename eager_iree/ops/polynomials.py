@@ -1,0 +1,59 @@
+"""Orthogonal polynomials. Their recurrences run as far as the highest degree, which is read from the device."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .registry import Unsupported, aten, composite
+
+_MAX_DEGREE = 1024
+
+# From x, k and the polynomials of degrees k - 1 and k, the next.
+Step = Callable[[Tensor, int, Tensor, Tensor], Tensor]
+
+
+def _chebyshev(x: Tensor, k: int, p: Tensor, q: Tensor) -> Tensor:
+    return (x + x) * q - p
+
+
+# The polynomial of degree one, and the recurrence.
+_FAMILIES: dict[str, tuple[Callable[[Tensor], Tensor], Step]] = {
+    "chebyshev_polynomial_t": (lambda x: x, _chebyshev),
+    "chebyshev_polynomial_u": (lambda x: x + x, _chebyshev),
+    "chebyshev_polynomial_v": (lambda x: x + x - 1, _chebyshev),
+    "chebyshev_polynomial_w": (lambda x: x + x + 1, _chebyshev),
+    "hermite_polynomial_h": (lambda x: x + x, lambda x, k, p, q: (x + x) * q - p * (2 * k)),
+    "hermite_polynomial_he": (lambda x: x, lambda x, k, p, q: x * q - p * k),
+    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k, p, q: (((1 - x) + 2 * k) * q - p * k) / (k + 1)),
+    "legendre_polynomial_p": (lambda x: x, lambda x, k, p, q: (x * (2 * k + 1) * q - p * k) / (k + 1)),
+}
+
+
+def _evaluate(name: str, shifted: bool, x: Any, n: Any) -> Tensor:
+    dtype = torch.result_type(x, n)
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    x, n = (v.to(dtype) if isinstance(v, Tensor) else torch.full((), v, dtype=dtype) for v in (x, n))
+    x = x + x - 1 if shifted else x
+    # PyTorch converts the degree to int64, where those that do not fit become negative.
+    n = torch.where(n.abs() < 2.0**63, n.trunc(), -1.0)
+    limit = (128 if dtype is torch.float32 else 512) if name.startswith("hermite") else math.inf
+    highest = int(min(n.max().item(), limit)) if n.numel() else 0
+    if highest > _MAX_DEGREE:
+        raise Unsupported(f"a degree is above {_MAX_DEGREE}")
+    first, step = _FAMILIES[name]
+    p, q = torch.ones_like(x), first(x)
+    value = torch.where(n > 0, q, (n == 0).to(dtype))
+    for k in range(1, highest):
+        p, q = q, step(x, k, p, q)
+        value = torch.where(n > k, q, value)
+    return value.masked_fill(n > limit, math.nan)
+
+
+for _name in _FAMILIES:
+    composite(getattr(aten, f"special_{_name}"), any_size=True)(functools.partial(_evaluate, _name, False))
+    if _name.startswith("chebyshev"):
+        composite(getattr(aten, f"special_shifted_{_name}"), any_size=True)(functools.partial(_evaluate, _name, True))
