@@ -10,7 +10,7 @@ from ..backends.base import TorchMLIREagerBackend
 from ..ops.context import Meta
 from ..ops.registry import Unsupported, bind
 from ..torch_internals import Op
-from .metadata import Description
+from .metadata import Description, may_overlap
 from .signature import Call, flatten, substitute
 from .wrapper import DeviceTensor, Layout, Storage, new_tensor
 
@@ -43,6 +43,8 @@ class CompositePlan:
         """Raises `Unsupported` if the rule does, which it may only before it has changed anything."""
         signature, rule = self.call.signature, self.call.rule
         assert rule is not None
+        if self._description is None and signature.outs and may_overlap(self.call):
+            raise Unsupported("its out= tensor overlaps an operand, or itself")
         positional, named = bind(signature.op, signature.form, args, kwargs)
         with OnDevice(self._dispatch, self.call.backend):
             results = rule.function(*positional, **named)

@@ -45,7 +45,7 @@ def describe(call: Call, numbers: Sequence[Any], rehearse: Callable[[], tuple[An
     assert call.rule is not None
     with internals.unobserved():
         try:
-            if _may_overlap(call) or (not call.rule.any_size and _is_small(call, numbers)):
+            if may_overlap(call) or (not call.rule.any_size and _is_small(call, numbers)):
                 return _probe(call, numbers, lambda value: _real_size(call, value))
             return _from_miniature(call, numbers) if call.rule.any_size else _from_fakes(call, numbers)
         except _REJECTIONS:
@@ -64,7 +64,7 @@ def _is_small(call: Call, numbers: Sequence[Any]) -> bool:
     return all(abs(x) <= SMALL for x in flatten([call.args, list(numbers)]) if isinstance(x, int | float))
 
 
-def _may_overlap(call: Call) -> bool:
+def may_overlap(call: Call) -> bool:
     """Whether the op writes memory that it also reaches in another way. PyTorch refuses some such calls."""
     for index in call.slots(call.signature.written):
         target = call.operands[index]

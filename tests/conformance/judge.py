@@ -49,7 +49,9 @@ def _in_float64(case):
 
 
 def _describe(outcome):
-    return f"{type(outcome).__name__}: {outcome}".splitlines()[0] if isinstance(outcome, Exception) else "no error"
+    if not isinstance(outcome, Exception):
+        return "no error"
+    return f"{type(outcome).__name__}: {outcome}".splitlines()[0].replace("TorchMLIRTensor", "Tensor")
 
 
 class Trial:
