@@ -154,3 +154,22 @@ def is_unobserved() -> bool:
     return not (
         _modes() or _function_mode() or _tracing() or _profiling() or _transforms() or _forward_ad._current_level >= 0
     )
+
+
+# A dispatch key above autograd that PyTorch itself gives no meaning.
+_SPARE_KEY = "TESTING_ONLY_GenericWrapper"
+
+
+@functools.cache
+def intercept_early(op: Op, kernel: Callable[..., Any]) -> tuple[Any, ...]:
+    """Lets `kernel(usual, *args)` see calls of `op` before autograd expands them, if an operand was made with
+    the dispatch keys that this returns first. Other ops, and other tensors, are not affected."""
+    key = torch._C._parse_dispatch_key(_SPARE_KEY)
+
+    def intercept(keys: Any, *args: Any) -> Any:
+        return kernel(lambda: op.redispatch(keys.remove(key), *args), *args)
+
+    everything, one = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
+    one.impl(op, intercept, _SPARE_KEY, with_keyset=True)
+    return torch._C.DispatchKeySet(key), everything, one

@@ -1,4 +1,4 @@
-"""Arithmetic operators that go straight to the plan when nothing in PyTorch would look at the call.
+"""Arithmetic operators and `linear`, which go straight to the plan when nothing in PyTorch would look at the call.
 
 PyTorch's way to `__torch_dispatch__` and back costs as much as the rest of a small op.
 """
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torch_internals import Op, is_unobserved
+from ..torch_internals import Op, intercept_early, is_unobserved, make_wrapper
 from .dispatcher import dispatch
 from .wrapper import DeviceTensor
 
@@ -34,6 +34,27 @@ def _shortcut(op: Op, usual: Callable[..., Any]) -> Callable[..., Any]:
         return dispatch(op, (self, other), _NO_KWARGS)
 
     return operator
+
+
+def _linear(usual: Callable[[], Any], x: Any, weight: Any, bias: Any = None) -> Any:
+    """PyTorch would expand it to a product and three views, each dispatched by itself."""
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    records = torch.is_grad_enabled()
+    for operand in operands:
+        if type(operand) is not DeviceTensor.concrete or (records and operand.requires_grad):
+            return usual()
+    if torch.is_autocast_enabled("cpu") or not is_unobserved():
+        return usual()
+    return dispatch(aten.linear.default, operands, _NO_KWARGS)
+
+
+def as_weight(matrix: DeviceTensor, requires_grad: bool) -> DeviceTensor:
+    """The same new, dense matrix, made so that `linear` reaches it whole."""
+    keys = intercept_early(aten.linear.default, _linear)[0]
+    settings = {"dtype": matrix.dtype, "requires_grad": requires_grad, "_extra_dispatch_keys": keys}
+    weight: Any = make_wrapper(type(matrix), matrix.shape, matrix.stride(), **settings)  # type: ignore[arg-type]
+    weight._state = matrix._state
+    return weight
 
 
 def add_shortcuts(cls: type[DeviceTensor]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import CompileError, UnsupportedOpError
-from ..graph.nodes import Buffer, contains_product
+from ..graph.nodes import Buffer, count_products
 from ..ops.context import Meta
 from . import host, trace
 from .metadata import Description
@@ -51,7 +51,10 @@ class KernelPlan:
                 trace.store(value, operands[self.targets[number]])
         self.written = {buffer.slot for buffer in buffers if buffer.writes}
         self.shape = next((meta.shape for meta in self.results if meta is not None), ())
-        self.leads = contains_product(fresh + buffers)
+        products = count_products(fresh + buffers)
+        self.leads, self.operand_count = products > 0, len(operands)
+        # Attention and appending to a cache gain nothing, and their shapes change with each generated token.
+        self.fusable &= products < 2 and not any(len({write.shape for write in b.writes}) > 1 for b in fresh)
         self.direct = False
         self._graph: Any = buffers, fresh, checks
 

@@ -49,12 +49,11 @@ def store(value: Expr, target: Expr) -> None:
     if value is target:
         return
     if value.shape != target.shape and value.numel() == target.numel():
-        view = (value.shape, st.dense(value.shape), 0)
-        found = st.restride(target.shape, st.dense(target.shape), target.attr.strides, view)
+        found = st.reshaped(target.shape, target.attr.strides, value.shape)
         if found is None:
             value = value.reshape(*target.shape)
         else:
-            target = Expr.leaf("load", target.dtype, value.shape, target.attr._replace(strides=found[1]))
+            target = Expr.leaf("load", target.dtype, value.shape, target.attr._replace(strides=found))
     target.assign(value)
 
 

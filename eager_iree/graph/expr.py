@@ -188,8 +188,13 @@ class Expr(Value):
         return self.as_strided(shape, st.dense(shape))
 
     def permute(self, *dims: int) -> Expr:
+        shape = [self.shape[d] for d in dims]
+        if self.op == "load":  # The general way takes several times as long, and products permute a lot.
+            return Expr.leaf(
+                "load", self.dtype, shape, self.attr._replace(strides=[self.attr.strides[d] for d in dims])
+            )
         strides = st.dense(self.shape)
-        return self.as_strided([self.shape[d] for d in dims], [strides[d] for d in dims])
+        return self.as_strided(shape, [strides[d] for d in dims])
 
     def movedim(self, source: int, target: int) -> Expr:
         order = list(range(self.ndim))
@@ -203,7 +208,11 @@ class Expr(Value):
 
     def unsqueeze(self, dim: int) -> Expr:
         dim %= self.ndim + 1
-        return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
+        shape = (*self.shape[:dim], 1, *self.shape[dim:])
+        if self.op == "load":
+            strides = (*self.attr.strides[:dim], 0, *self.attr.strides[dim:])
+            return Expr.leaf("load", self.dtype, shape, self.attr._replace(strides=strides))
+        return self.reshape(*shape)
 
     def squeeze(self, dim: int) -> Expr:
         dim %= self.ndim

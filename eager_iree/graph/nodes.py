@@ -121,6 +121,13 @@ class Value:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @property
+    def sources(self) -> list[Buffer]:
+        """The buffers that this node itself reads."""
+        if self.op == "matmul":
+            return [self.attr.left.buffer, self.attr.right.buffer]
+        return [self.attr.buffer] if self.op == "load" else [self.attr] if self.op == "take" else []
+
     def numel(self) -> int:
         return math.prod(self.shape)
 
@@ -252,15 +259,13 @@ def walk(roots: Iterable[Value], resolve: Callable[[Value], Value] = lambda node
     return order
 
 
-def contains_product(buffers: Iterable[Buffer]) -> bool:
-    """Whether filling these buffers takes a matrix product."""
-    seen, stack = set(buffers), list(buffers)
+def count_products(buffers: Sequence[Buffer]) -> int:
+    """How many matrix products it takes to fill these buffers."""
+    seen, stack, products = set(buffers), list(buffers), set()
     while stack:
         for node in walk(root for write in stack.pop().writes for root in write.roots):
             if node.op == "matmul":
-                return True
-            source = node.attr.buffer if node.op == "load" else node.attr if node.op == "take" else None
-            if source is not None and source not in seen:
-                seen.add(source)
-                stack.append(source)
-    return False
+                products.add(node)
+            stack += [source for source in node.sources if source not in seen]
+            seen.update(node.sources)
+    return len(products)

@@ -34,14 +34,7 @@ class Kernel:
         return self.writes[0].shape if self.anchor is None else self.anchor.domain
 
     def reads(self) -> Iterator[tuple[Buffer, Value]]:
-        for node in self.nodes:
-            if node.op == "load":
-                yield node.attr.buffer, node
-            elif node.op == "take":
-                yield node.attr, node
-            elif node.op == "matmul":
-                yield node.attr.left.buffer, node
-                yield node.attr.right.buffer, node
+        return ((buffer, node) for node in self.nodes for buffer in node.sources)
 
 
 def schedule(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:

@@ -1,5 +1,6 @@
 """Arithmetic on sizes and strides, in elements."""
 
+import functools
 from collections.abc import Sequence
 
 Shape = tuple[int, ...]
@@ -29,7 +30,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def significant(shape: Sequence[int], strides: Sequence[int]) -> Shape:
     """The strides, with zero for dimensions of size one, so that equal layouts compare equal."""
-    return tuple(stride if size != 1 else 0 for size, stride in zip(shape, strides))
+    return tuple([stride if size != 1 else 0 for size, stride in zip(shape, strides)])
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -52,6 +53,7 @@ def broadcast(*shapes: Shape) -> Shape:
     return result
 
 
+@functools.lru_cache(maxsize=4096)
 def restride(shape: Shape, layout: Shape, strides: Shape, view: tuple[Shape, Shape, int]) -> tuple[int, Shape] | None:
     """Carries a view over to other strides; every view op is a case of this.
 
@@ -89,6 +91,12 @@ def restride(shape: Shape, layout: Shape, strides: Shape, view: tuple[Shape, Sha
         return sum(digit * stride for digit, (_, stride) in zip(number, radix))
 
     return value(start), tuple(value(step) for step in steps)
+
+
+def reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """The strides of a reshaped view, if there are any."""
+    found = restride(shape, dense(shape), strides, (new_shape, dense(new_shape), 0))
+    return None if found is None else found[1]
 
 
 def collapse(dims: Sequence[int], shape: Shape, accesses: Sequence[Shape]) -> list[list[int]]:

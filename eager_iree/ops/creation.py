@@ -12,6 +12,8 @@ from .context import result, result_layout
 from .elementary import power
 from .registry import aten, rule
 
+_WIDE_HALF = 16
+
 rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, any_size=True)(lambda x, **_: x)
 rule(aten._conj_physical, aten.conj_physical.out, aten.conj_physical_, any_size=True)(lambda x: x)
 rule(aten.copy, aten.copy_, any_size=True)(lambda target, source, *_: source)
@@ -88,7 +90,13 @@ def _joined_shape(parts: Sequence[Any], dim: int) -> list[int]:
 
 @rule(aten.cat, any_size=True, shape=_joined_shape)
 def cat(parts: Sequence[Expr], dim: int) -> Expr:
-    return concatenate([part.to(result().dtype) for part in _present(parts)], dim, result_layout())
+    parts = [part.to(result().dtype) for part in _present(parts)]
+    dim %= parts[0].ndim
+    if len(parts) == 2 and parts[0].shape == parts[1].shape and math.prod(parts[0].shape[dim:]) >= _WIDE_HALF:
+        # Two halves are a choice along a new dimension, which is one kernel and can be fused.
+        first, second = (part.unsqueeze(dim) for part in parts)
+        return where(arange(2, dim, first.ndim).eq(0), first, second)
+    return concatenate(parts, dim, result_layout())
 
 
 def _stacked_shape(parts: Sequence[Any], dim: int) -> list[int]:

@@ -6,11 +6,15 @@ launches as the workers, and counters in each launch's scalars give every tile t
 """
 
 import collections
+import contextlib
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import iree.runtime as rt
+import torch
 
 from ..compiler.codegen.constants import COUNTER_WORDS, STACK_BYTES
 from ..compiler.tiling import Tiling
@@ -42,6 +46,17 @@ def record(function: tuple[Any, Any], commands: Any, blocks: Sequence[Block], wo
     push(words.ref)
     arguments.push_int(groups)
     function[0].invoke(function[1], arguments, _NO_RESULTS)
+
+
+def _find_openmp_pause() -> Callable[[int], int]:
+    """After one parallel op, PyTorch's OpenMP threads spin for milliseconds on the cores that our workers
+    need. This function stops them until PyTorch next wants them, and costs nothing if they are stopped."""
+    with contextlib.suppress(OSError, AttributeError):
+        return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")).omp_pause_resource_all
+    return lambda kind: 0
+
+
+_pause_openmp, _SOFT_PAUSE = _find_openmp_pause(), 1
 
 
 class Workers:
@@ -156,6 +171,7 @@ class Stream:
         return shared
 
     def _submit(self, workers: Workers) -> None:
+        _pause_openmp(_SOFT_PAUSE)
         passed = workers.passed()
         self._forget_finished()  # Their counters are about to be reused.
         workers.recycle(passed)
