@@ -15,6 +15,7 @@ from ..graph.lower import Launch, lower
 from ..graph.nodes import Buffer
 from ..graph.schedule import schedule
 from ..graph.spec import Spec
+from . import observe
 from .trace import Checks
 from .transfer import data_of, read_bytes
 from .wrapper import Storage
@@ -132,6 +133,8 @@ class Program:
 
     def run(self, storages: list[Storage], values: tuple) -> None:
         bound = self._bound.get(values) or self._bind(values)
+        if observe.is_on():
+            bound = [(observe.observed(self.name, launch), step) for launch, step in bound]
         for slot, allocate in self._results:
             storages[slot].data = allocate()
         if self._temporaries:
