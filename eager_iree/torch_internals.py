@@ -48,9 +48,18 @@ def _kernel(op: Op, *keys: Any) -> Callable[..., Any] | None:
     return None
 
 
+def definition(op: Op) -> Callable[..., Any]:
+    """The C++ definition of an op that autograd expands."""
+    return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+
+
 def implicit_kernel(op: Op) -> Callable[..., Any] | None:
     """The C++ definition of `op` that autograd would have expanded, had it been on."""
     return None if _kernel(op, _Key.CPU) else _kernel(op, _Key.CompositeImplicitAutograd)
+
+
+def tracks_its_views(op: Op) -> bool:
+    return _kernel(op, _Key.ADInplaceOrView) is not None
 
 
 def explicit_kernel(op: Op) -> Callable[..., Any] | None:
@@ -127,21 +136,35 @@ def reapply(module: torch.nn.Module) -> None:
             child._init_flat_weights()
 
 
-@functools.cache
-def refuse_shallow_copies(between: type) -> object:
-    """Makes `plain.data = wrapped` an error: PyTorch would leave `plain` with a null pointer."""
+def move_hooks(source: torch.Tensor, target: torch.Tensor) -> None:
+    """Gives `target` the gradient hooks of `source`, whose handles go on working."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(source, name):
+            setattr(target, name, getattr(source, name))
 
-    def compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
-        if isinstance(source, between) != isinstance(target, between):
-            return False
-        return torch.ops.aten._has_compatible_shallow_copy_type.default._op_dk(
-            _Key.CompositeImplicitAutograd, target, source
-        )
 
-    library = torch.library.Library("aten", "IMPL")
-    for key in ("AutogradCPU", "Python"):
-        library.impl("_has_compatible_shallow_copy_type", compatible, key)
-    return library
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether `torch.func` or forward-mode autograd is following the tensor."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return wrapped or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def bypasses_subclasses() -> bool:
+    """True while `torch.tensor` reads the items of a list, for which it turns `__torch_dispatch__` off."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python)
+
+
+def tracking_views() -> contextlib.AbstractContextManager:
+    """Inside `__torch_dispatch__`, lets views share their base's version counter, and writes advance it."""
+    return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """Stops `torch.compile` from compiling a function or what it calls, without importing Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
 
 
 _modes, _function_mode = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled

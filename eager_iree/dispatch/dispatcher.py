@@ -1,6 +1,6 @@
 """Decides, once per op, which way its calls go."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,15 @@ from ..torch_internals import Op
 from . import host, planned, views
 from .queue import queue
 from .signature import Signature, flatten
-from .wrapper import DeviceTensor
+from .wrapper import DeviceTensor, whole_tensor
+
+aten = torch.ops.aten
+# Arguments, by position, that PyTorch reads straight from host memory, on a GPU too.
+HOST_ARGUMENTS = {
+    aten.tensor_split.tensor_indices_or_sections: 1,
+    aten._pack_padded_sequence.default: 1,
+    aten._pad_packed_sequence.default: 1,
+}
 
 _signatures: dict[int, Signature] = {}
 
@@ -44,7 +52,13 @@ def _choose_handler(signature: Signature) -> Any:
     if name in ops.RANDOM:
         return _draw
     expand = internals.implicit_kernel(op)
+    if op in HOST_ARGUMENTS:
+        kernel = expand or internals.explicit_kernel(op)
+        return lambda _, args, kwargs, backend: with_host_arguments(op, kernel, *args, **kwargs)
     if expand is not None and not signature.rules:
+        aliases = any(argument.alias_info is not None for argument in internals.schema(op).arguments)
+        if aliases and not internals.tracks_its_views(op):
+            return _expand_aliasing(expand)
         return lambda _, args, kwargs, backend: expand(*args, **kwargs)
     if torch.Tag.inplace_view in op.tags:
         return views.run_in_place_view
@@ -52,6 +66,26 @@ def _choose_handler(signature: Signature) -> Any:
         return views.view_handler(signature)
     lists = [a.name for a in internals.schema(op).arguments if str(a.type) == "List[Tensor]"]
     return _run_on_lists if set(lists) & set(signature.written) else _run_planned
+
+
+def _expand_aliasing(expand: Callable[..., Any]) -> Any:
+    """In inference mode `reshape` and the like arrive whole, and nothing has tracked their views yet."""
+
+    def run(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+        if backend is not None:  # A rule's own temporaries need no tracking.
+            return expand(*args, **kwargs)
+        with internals.tracking_views():
+            return expand(*args, **kwargs)
+
+    return run
+
+
+def with_host_arguments(op: Op, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    position = HOST_ARGUMENTS[op]
+    if isinstance(args[position], DeviceTensor):
+        counters.host_reads += 1
+        args = (*args[:position], to_host(args[position]), *args[position + 1 :])
+    return kernel(*args, **kwargs)
 
 
 def _run_on_lists(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
@@ -112,10 +146,33 @@ def _convert(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], 
     return _read(signature, args, kwargs, backend)
 
 
+def _set(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+    """The `untyped_storage()` of a device tensor stands for all of that tensor's storage."""
+    owner = getattr(args[1], "device_storage", None) if len(args) > 1 else None
+    if owner is not None and isinstance(args[0], DeviceTensor):
+        args = (args[0], whole_tensor(*owner, args[0].dtype), *args[2:])
+        signature = signature_of(aten.set_.source_Tensor_storage_offset if args[2:] else aten.set_.source_Tensor)
+    return views.run_set(signature, args, kwargs, backend)
+
+
 def _same_memory(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> bool:
     if not any(isinstance(x, DeviceTensor) for x in args):
         return bool(signature.op(*args))
     return all(isinstance(x, DeviceTensor) for x in args) and args[0]._state == args[1]._state
+
+
+def _storage_numel(tensor: torch.Tensor) -> int:
+    nbytes = tensor._state[0].nbytes if isinstance(tensor, DeviceTensor) else tensor.untyped_storage().nbytes()
+    return nbytes // tensor.dtype.itemsize
+
+
+def _new_tangent(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> torch.Tensor:
+    """Forward-mode autograd's zeros: for each item of a batch, a storage laid out as the primal's is."""
+    batch, primal = args[0].shape[: kwargs.get("self_num_batch_dims", 0)], args[1]
+    count = _storage_numel(primal)
+    zeros = dispatch(aten.zeros.default, ([*batch, count],), {"dtype": primal.dtype}, _backend_in(args, backend))
+    strides = (*zeros.stride()[:-1], *primal.stride())
+    return zeros.as_strided((*batch, *primal.shape), strides, primal.storage_offset())
 
 
 _SPECIAL: dict[str, Any] = {
@@ -125,8 +182,10 @@ _SPECIAL: dict[str, Any] = {
     "_to_copy": _convert,
     "resize_": views.run_resize,
     "resize_as_": views.run_resize,
-    "set_": views.run_set,
+    "set_": _set,
     "is_set_to": _same_memory,
     "is_same_size": lambda _, args, kwargs, backend: args[0].shape == args[1].shape,
+    "_has_same_storage_numel": lambda _, args, kwargs, backend: _storage_numel(args[0]) == _storage_numel(args[1]),
+    "_new_zeros_with_same_feature_meta": _new_tangent,
     "is_pinned": lambda *_: False,
 }

@@ -3,8 +3,10 @@
 Callers finish the queue first.
 """
 
+import sys
+import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from .transfer import flat_span, read_bytes, to_device, upload, view_bytes, writ
 from .wrapper import DeviceTensor, Layout, Storage, meta_of, new_tensor, rebind
 
 _ALIGNMENT = 16
+_OUR_MODULES = ("eager_iree", "torch")
 _warned: set[str] = set()
 
 
@@ -92,13 +95,19 @@ class Mirror:
 
 
 def run_on_host(
-    signature: Signature, backend: TorchMLIREagerBackend, args: Any, kwargs: Any, overwrites: bool = False
+    signature: Signature,
+    backend: TorchMLIREagerBackend,
+    args: Any,
+    kwargs: Any,
+    overwrites: bool = False,
+    on_success: Callable[[], None] = lambda: None,
 ) -> Any:
     """With `overwrites`, the op does not read what it writes."""
     written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved():
         mirror = Mirror((args, kwargs), written if overwrites else ())
         results = signature.op(*mirror.on_host(args), **mirror.on_host(kwargs))
+        on_success()
         mirror.write_back(written)
         return mirror.on_device(backend, results, (args, kwargs))
 
@@ -127,14 +136,24 @@ def fall_back(
     if strict:
         rehearse(signature, args, kwargs)
         raise UnsupportedOpError(f"{name} cannot run on IREE: {reason}. Outside strict mode it runs in PyTorch.")
-    results = run_on_host(signature, backend, args, kwargs)
-    counters.fallbacks[name] += 1
-    counters.fallback_reasons[name] = reason.splitlines()[0]
-    log.info("%s ran in PyTorch: %s", name, reason)
-    if name not in _warned:
-        _warned.add(name)
-        warnings.warn(f"{name} runs in PyTorch, not on IREE: {reason}", FallbackWarning, stacklevel=2)
-    return results
+
+    def report() -> None:
+        # Before anything is written back, since a filter may turn the warning into an error.
+        if name not in _warned:
+            message = f"{name} runs in PyTorch, not on IREE: {reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user_code())
+            _warned.add(name)
+        counters.fallbacks[name] += 1
+        counters.fallback_reasons[name] = reason.splitlines()[0]
+        log.info("%s ran in PyTorch: %s", name, reason)
+
+    return run_on_host(signature, backend, args, kwargs, on_success=report)
+
+
+def _depth_of_user_code() -> int:
+    """The caller's `stacklevel` for the first frame outside this package and PyTorch."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((depth for depth, name in enumerate(modules, 1) if name.split(".")[0] not in _OUR_MODULES), 1)
 
 
 def forget_warnings() -> None:

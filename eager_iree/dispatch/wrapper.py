@@ -80,6 +80,11 @@ def new_tensor(storage: Storage, layout: Layout, offset: int = 0) -> DeviceTenso
     return tensor
 
 
+def whole_tensor(storage: Storage, backend: TorchMLIREagerBackend, dtype: torch.dtype) -> DeviceTensor:
+    """All of a storage, as a vector."""
+    return new_tensor(storage, Layout.of(backend, Meta((storage.nbytes // dtype.itemsize,), (1,), dtype)))
+
+
 def rebind(tensor: DeviceTensor, storage: Storage, layout: Layout, offset: int) -> None:
     """Changes what an existing tensor shows."""
     with torch.inference_mode(tensor.is_inference()):

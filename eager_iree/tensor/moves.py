@@ -13,10 +13,11 @@ from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
 from ..dispatch import transfer
 from ..dispatch.dispatcher import to_host
-from ..dispatch.host import is_strided_cpu
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
 from ..graph import strides as st
+from . import guards
+from .memory import own_attributes
 
 Device = str | torch.device | TorchMLIREagerBackend | None
 
@@ -27,6 +28,7 @@ def _backend_of(tensor: torch.Tensor) -> TorchMLIREagerBackend | None:
 
 def _copy(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
     """The tensor's values on `backend`, or on the host, without gaps and without history."""
+    guards.install()
     with internals.unobserved():
         plain = to_host(tensor) if isinstance(tensor, DeviceTensor) else tensor.detach().cpu()
         if plain._is_zerotensor() or not st.is_dense(plain.shape, plain.stride()):
@@ -42,7 +44,15 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.origin, ctx.device = _backend_of(inputs[0]), inputs[0].device
+        ctx.origin, ctx.device, ctx.destination = _backend_of(inputs[0]), inputs[0].device, inputs[1]
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:  # type: ignore[override]
+        return _Move.apply(tangent, ctx.destination)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, tensor: torch.Tensor, backend: Any) -> tuple[torch.Tensor, int]:  # type: ignore[override]
+        return _Move.apply(tensor, backend), dims[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
@@ -53,23 +63,28 @@ class _Move(torch.autograd.Function):
 def _move(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
     if _backend_of(tensor) is backend:
         return tensor
-    if not tensor.is_leaf and torch.is_grad_enabled():
+    if (not tensor.is_leaf and torch.is_grad_enabled()) or internals.is_transformed(tensor):
         return _Move.apply(tensor, backend)
-    moved = _copy(tensor, backend).requires_grad_(tensor.requires_grad and tensor.is_leaf)
     if isinstance(tensor, torch.nn.Parameter):
-        moved = torch.nn.Parameter(moved, tensor.requires_grad)
-        vars(moved).update({k: v for k, v in vars(tensor).items() if k not in ("_state", "_is_param")})
+        # A parameter that is moved in inference mode can still be trained afterwards.
+        with torch.inference_mode(tensor.is_inference()):
+            moved: torch.Tensor = torch.nn.Parameter(_copy(tensor, backend), tensor.requires_grad)
+        vars(moved).update(own_attributes(tensor))
+    else:
+        moved = _copy(tensor, backend).requires_grad_(tensor.requires_grad and tensor.is_leaf)
     if tensor.is_leaf and tensor.grad is not None:
         moved.grad = _move(tensor.grad, backend)
     return moved
 
 
 def _require_movable(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, DeviceTensor):
+        return
     if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
         raise EagerIREEError("a lazy module has no parameters to wrap yet: call it once first")
     if tensor.is_meta:
         raise EagerIREEError("a meta tensor has no values to wrap")
-    if not is_strided_cpu(tensor.cpu()):
+    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
         raise EagerIREEError(f"only dense, strided tensors can be wrapped, and this one is {kind}")
 
@@ -78,8 +93,11 @@ def move_tensor(tensor: torch.Tensor, device: Device) -> torch.Tensor:
     if isinstance(tensor, DeviceTensor):
         return tensor if device is None else _move(tensor, resolve_backend(device))
     _require_movable(tensor)
-    internals.refuse_shallow_copies(DeviceTensor)
     return _move(tensor, resolve_backend(device))
+
+
+def _to_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return _move(tensor, None)
 
 
 def _move_module(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -87,7 +105,8 @@ def _move_module(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.T
     tables = [table for child in module.modules() for table in internals.module_tables(child)]
     places = [(table, name) for table in tables for name, tensor in table.items() if tensor is not None]
     for table, name in places:
-        _require_movable(table[name])
+        if move is not _to_plain:
+            _require_movable(table[name])
     done: dict[int, tuple[torch.Tensor | None, torch.Tensor]] = {}
     for table, name in places:
         old = table[name]
@@ -95,6 +114,8 @@ def _move_module(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.T
             new = move(old)
             swapped = new is not old and isinstance(old, torch.nn.Parameter) and _swap(old, new)
             done[id(old)] = (None, old) if swapped else (old, new)
+            if new is not old:
+                internals.move_hooks(old, done[id(old)][1])
         table[name] = done[id(old)][1]
     internals.reapply(module)
 
@@ -115,6 +136,8 @@ def _map(value: Any, move: Callable[[torch.Tensor], torch.Tensor], seen: dict[in
     if isinstance(value, torch.nn.Module):
         _move_module(value, move)
         return value
+    if isinstance(value, torch.nn.utils.rnn.PackedSequence):  # Its batch sizes stay on the host, as with a GPU.
+        return type(value)(*(x if x is value.batch_sizes else _map(x, move, seen) for x in value))
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         items = [_map(item, move, seen) for item in value]
         return type(value)(*items) if hasattr(value, "_make") else type(value)(items)
@@ -147,4 +170,8 @@ def wrap(obj: Any, device: Device = None) -> Any:
 
 def unwrap(obj: Any) -> Any:
     """The inverse of `wrap`. The result never shares memory with the device."""
-    return _map(obj, lambda tensor: _move(tensor, None), {})
+    return _map(obj, _to_plain, {})
+
+
+internals.hide_from_dynamo(wrap)
+internals.hide_from_dynamo(unwrap)

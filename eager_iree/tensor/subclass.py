@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,13 +12,15 @@ import torch
 from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
+from ..control import synchronize
 from ..counters import counters
 from ..dispatch import transfer
 from ..dispatch.dispatcher import dispatch, to_host
 from ..dispatch.operators import add_shortcuts
-from ..dispatch.queue import queue
-from ..dispatch.wrapper import DeviceTensor, Layout, new_tensor, rebind
-from ..ops.context import Meta
+from ..dispatch.wrapper import DeviceTensor, new_tensor, rebind, whole_tensor
+from ..errors import EagerIREEError
+from ..graph import dtypes
+from . import memory
 from .moves import move_tensor
 
 
@@ -63,7 +67,7 @@ class TorchMLIRTensor(DeviceTensor):
             dense = self.detach().resolve_conj().resolve_neg()
             if not dense.is_contiguous() or dense.storage_offset():
                 dense = dense.clone(memory_format=torch.contiguous_format)
-        queue.finish()
+        synchronize()
         array = self.backend._view(transfer.data_of(dense._state[0]), tuple(self.shape), self.dtype, 0)  # type: ignore[attr-defined]
         return self.backend.transfer_from_torch_to_device(to_host(self)) if array is None else array
 
@@ -95,6 +99,42 @@ class TorchMLIRTensor(DeviceTensor):
             raise BufferError("a tensor on an IREE device can only be exported as a copy")
         return self._read().requires_grad_(self.requires_grad).__dlpack__(**kwargs)
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The tensor's own memory, on the CPU device. Other devices have none that the host can address."""
+        return memory.shared_storage(self)
+
+    def data_ptr(self) -> int:
+        start = self.untyped_storage().data_ptr()
+        return start + self._state[2] * self.dtype.itemsize if self.numel() else 0
+
+    const_data_ptr = data_ptr
+
+    def share_memory_(self) -> TorchMLIRTensor:
+        raise EagerIREEError("processes cannot share the memory of an IREE device: unwrap the tensor or module first")
+
+    def _update_on_host(self, method: Callable[..., Any], *args: Any) -> Any:
+        if self.requires_grad:
+            raise RuntimeError(f"Can't call {method.__name__}() on Variable that requires grad. Detach it first.")
+        return self.copy_(method(self._read(), *(x._read() if isinstance(x, TorchMLIRTensor) else x for x in args)))
+
+    def apply_(self, function: Callable[..., Any]) -> Any:
+        return self._update_on_host(torch.Tensor.apply_, function)
+
+    def map_(self, other: torch.Tensor, function: Callable[..., Any]) -> Any:  # type: ignore[override]
+        return self._update_on_host(torch.Tensor.map_, other, function)
+
+    def map2_(self, first: torch.Tensor, second: torch.Tensor, function: Callable[..., Any]) -> Any:  # type: ignore[override]
+        return self._update_on_host(torch.Tensor.map2_, first, second, function)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """It is saved as a plain tensor, which loads anywhere."""
+        return memory.stand_in(self).__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        twin = new_tensor(*self._state).requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
     def __format__(self, spec: str) -> str:
         return format(self.detach().item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
@@ -112,11 +152,14 @@ class TorchMLIRTensor(DeviceTensor):
     def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
         if not self.is_leaf:
             return torch.Tensor.__deepcopy__(self, memo)  # type: ignore[return-value]
+        if id(self) in memo:
+            return memo[id(self)]
         storage, layout, offset = self._state
         # Tensors that share a storage still do in the copy.
         if id(storage) not in memo:
-            count = storage.nbytes // layout.dtype.itemsize
-            whole = new_tensor(storage, Layout.of(layout.backend, Meta((count,), (1,), layout.dtype)))
+            # Bytes, where kernels do not know the dtype or the storage holds part of an element.
+            as_is = layout.dtype in dtypes.NAMES and storage.nbytes % layout.dtype.itemsize == 0
+            whole = whole_tensor(storage, layout.backend, layout.dtype if as_is else torch.uint8)
             memo[id(storage)] = whole.clone()._state[0]  # type: ignore[attr-defined]
             memo.setdefault(id(memo), []).append(storage)
         twin = memo[id(self)] = new_tensor(memo[id(storage)], layout, offset).requires_grad_(self.requires_grad)
@@ -126,5 +169,24 @@ class TorchMLIRTensor(DeviceTensor):
         return twin
 
 
-DeviceTensor.concrete = TorchMLIRTensor
-add_shortcuts(TorchMLIRTensor)
+def _conversion(usual: Callable[[torch.Tensor], Any]) -> Callable[[TorchMLIRTensor], Any]:
+    """`float(x)` and the like, in a form that `torch.tensor([x, y])` can use."""
+
+    def convert(self: TorchMLIRTensor) -> Any:
+        return usual(self._read() if internals.bypasses_subclasses() else self)
+
+    return convert
+
+
+def _complete(cls: type[TorchMLIRTensor]) -> None:
+    DeviceTensor.concrete = cls
+    add_shortcuts(cls)
+    for name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
+        setattr(cls, name, _conversion(getattr(torch.Tensor, name)))
+    for member in vars(cls).values():
+        for function in (member, *(getattr(member, part, None) for part in ("__func__", "fget", "fset"))):
+            if inspect.isfunction(function):
+                internals.hide_from_dynamo(function)
+
+
+_complete(TorchMLIRTensor)

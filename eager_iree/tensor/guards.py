@@ -1,0 +1,60 @@
+"""The few places where PyTorch reads a tensor's memory without asking the tensor.
+
+They are covered when the first tensor is wrapped, not on import, and treat plain tensors as before.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import torch_internals as internals
+from ..dispatch.dispatcher import HOST_ARGUMENTS, with_host_arguments
+from ..dispatch.wrapper import DeviceTensor
+
+_SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
+_SET_TO_WINDOW = torch.ops.aten.set_.source_Tensor_storage_offset
+
+
+def _may_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Makes `plain.data = wrapped` an error: PyTorch would leave `plain` with a null pointer."""
+    if isinstance(source, DeviceTensor) != isinstance(target, DeviceTensor):
+        return False
+    return internals.definition(_SHALLOW_COPY)(target, source)
+
+
+def _set_to_window(target: torch.Tensor, source: torch.Tensor, offset: int, *layout: Any) -> torch.Tensor:
+    """PyTorch would pass on the source's own storage object, which is empty."""
+    if not isinstance(source, DeviceTensor):
+        return internals.definition(_SET_TO_WINDOW)(target, source, offset, *layout)
+    if not isinstance(target, DeviceTensor):
+        return target.set_(source)  # Refused, with the reason.
+    if not source.is_contiguous():
+        raise RuntimeError("passed in tensor to be used as storage must be contiguous")
+    token = torch.UntypedStorage(0)
+    vars(token)["device_storage"] = source._state[0], source._state[1].backend
+    return torch.ops.aten.set_.source_Storage_storage_offset(target, token, source._state[2] + offset, *layout)
+
+
+def _exporting_copies(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(to_dlpack)
+    def export(data: Any, *args: Any, **kwargs: Any) -> Any:
+        return to_dlpack(torch.from_dlpack(data.detach()) if isinstance(data, DeviceTensor) else data, *args, **kwargs)
+
+    return export
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    """The registrations last as long as the result, which the cache holds."""
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("AutogradCPU", "Python"):
+        library.impl(_SHALLOW_COPY, _may_share_data, key)
+    # Autograd expands these before `__torch_dispatch__` can see them.
+    library.impl(_SET_TO_WINDOW, _set_to_window, "AutogradCPU")
+    for op in HOST_ARGUMENTS:
+        if internals.implicit_kernel(op) is not None:
+            library.impl(op, functools.partial(with_host_arguments, op, internals.definition(op)), "AutogradCPU")
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_copies(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
+    return library
