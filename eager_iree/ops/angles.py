@@ -53,15 +53,16 @@ def _quarter_turns(size: Expr) -> tuple[Expr, Expr]:
     whole = (significand * const(2.0**width, size.dtype)).to(torch.int64 if double else torch.int32).to(torch.int64)
     exponent = exponent.to(torch.int64) - _long(width)
     parts = [(whole & _long(2**27 - 1), exponent), (whole >> _long(27), exponent + _long(27))]
-    high = low = _long(0)
+    high, lower = _long(0), [_long(0)] * (2 if double else 0)
     for part, scale in parts if double else [(whole, exponent)]:
-        products = [part * digit for digit in _digits(scale, 3 + double, range(-2, 32) if double else range(-1, 4))]
+        digits = _digits(scale, 3 + len(lower), range(-2, 32) if double else range(-1, 4))
+        products = [part * digit for digit in digits]
         high = high + (products[0] << word) + products[1] + (products[2] >> word)
-        if double:
-            low = low + (products[2] & low_bits) + (products[3] >> word)
+        lower = [low + (products[i] & low_bits) + (products[i + 1] >> word) for i, low in enumerate(lower, 2)]
     turns = (high + _long(1 << 61)) >> _long(62)
     rest = (high - (turns << _long(62))).to(size.dtype)
-    rest = rest + low.to(size.dtype) * const(2.0**-32, size.dtype) if double else rest
+    for place, low in enumerate(lower, 1):
+        rest = rest + low.to(size.dtype) * const(2.0 ** (-32 * place), size.dtype)
     angle = where(is_finite(size), rest * const(math.tau / 2**64, size.dtype), math.nan)
     small = size < const(0.75, size.dtype)
     return where(small, _long(0), turns).to(torch.int32), where(small, size, angle)

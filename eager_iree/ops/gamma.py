@@ -128,7 +128,7 @@ def _incomplete_gamma(a: Expr, x: Expr) -> tuple[Expr, Expr]:
     value = where(x < 1, (front + x).exp() / a * series, front.exp() * integral)
     is_lower = (x < 1) | (x < a)
     none, whole = x.eq(0) | a.eq(math.inf), a.eq(0) | x.eq(math.inf)
-    undefined = ~((a >= 0) & (x >= 0)) | (a.eq(x) & none)
+    undefined = (a < 0) | (x < 0) | (a.eq(x) & none) | (a.eq(0) & x.isnan())
     value = where(undefined, math.nan, where(none | whole, 0, value))
     is_lower = none | (is_lower & ~whole)
     return where(is_lower, value, 1 - value), where(is_lower, 1 - value, value)

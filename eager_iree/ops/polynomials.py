@@ -12,24 +12,24 @@ from .registry import Unsupported, aten, composite
 
 _MAX_DEGREE = 1024
 
-# From x, k and the polynomials of degrees k - 1 and k, the next.
-Step = Callable[[Tensor, int, Tensor, Tensor], Tensor]
+# From x and k, the (a, b, c) for which the polynomial of degree k + 1 is (a·P[k] - b·P[k - 1]) / c.
+Recurrence = Callable[[Tensor, int], tuple[Tensor, int, int]]
 
 
-def _chebyshev(x: Tensor, k: int, p: Tensor, q: Tensor) -> Tensor:
-    return (x + x) * q - p
+def _chebyshev(x: Tensor, k: int) -> tuple[Tensor, int, int]:
+    return x + x, 1, 1
 
 
 # The polynomial of degree one, and the recurrence.
-_FAMILIES: dict[str, tuple[Callable[[Tensor], Tensor], Step]] = {
+_FAMILIES: dict[str, tuple[Callable[[Tensor], Tensor], Recurrence]] = {
     "chebyshev_polynomial_t": (lambda x: x, _chebyshev),
     "chebyshev_polynomial_u": (lambda x: x + x, _chebyshev),
     "chebyshev_polynomial_v": (lambda x: x + x - 1, _chebyshev),
     "chebyshev_polynomial_w": (lambda x: x + x + 1, _chebyshev),
-    "hermite_polynomial_h": (lambda x: x + x, lambda x, k, p, q: (x + x) * q - p * (2 * k)),
-    "hermite_polynomial_he": (lambda x: x, lambda x, k, p, q: x * q - p * k),
-    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k, p, q: (((1 - x) + 2 * k) * q - p * k) / (k + 1)),
-    "legendre_polynomial_p": (lambda x: x, lambda x, k, p, q: (x * (2 * k + 1) * q - p * k) / (k + 1)),
+    "hermite_polynomial_h": (lambda x: x + x, lambda x, k: (x + x, 2 * k, 1)),
+    "hermite_polynomial_he": (lambda x: x, lambda x, k: (x, k, 1)),
+    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k: ((1 - x) + 2 * k, k, k + 1)),
+    "legendre_polynomial_p": (lambda x: x, lambda x, k: (x * (2 * k + 1), k, k + 1)),
 }
 
 
@@ -44,11 +44,13 @@ def _evaluate(name: str, shifted: bool, x: Any, n: Any) -> Tensor:
     highest = int(min(n.max().item(), limit)) if n.numel() else 0
     if highest > _MAX_DEGREE:
         raise Unsupported(f"a degree is above {_MAX_DEGREE}")
-    first, step = _FAMILIES[name]
+    first, recurrence = _FAMILIES[name]
     p, q = torch.ones_like(x), first(x)
     value = torch.where(n > 0, q, (n == 0).to(dtype))
     for k in range(1, highest):
-        p, q = q, step(x, k, p, q)
+        a, b, c = recurrence(x, k)
+        # One fused multiply-add, as in PyTorch: near a root, other roundings differ in the fifth digit.
+        p, q = q, torch.addcmul(p * -b, a, q) / c
         value = torch.where(n > k, q, value)
     return value.masked_fill(n > limit, math.nan)
 

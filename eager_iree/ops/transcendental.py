@@ -22,7 +22,7 @@ for _op, _function in {
     aten.log1p: elementary.log1p,
     aten.tanh: elementary.tanh,
     aten.sigmoid: elementary.sigmoid,
-    aten.erf: elementary.erf,
+    aten.erf: lambda x: where(x.eq(0), x, elementary.erf(x)),
     aten.erfc: elementary.erfc,
     aten.sinh: elementary.sinh,
     aten.cosh: elementary.cosh,
