@@ -1,7 +1,5 @@
 """The IREE backend."""
 
-import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +60,7 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
         return f"{type(self).__name__}({self.device!r})"
 
     def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
+        self._device.check_kernel(imported_module.spec)
         owner = f"{type(self).__module__}.{type(self).__qualname__}"
         build = Build(imported_module.spec, self._device.target, owner, imported_module.name)
         imported_module.from_disk = build.from_disk
@@ -114,12 +113,7 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
         return type(other) is type(self) and other._device is self._device
 
 
-_choosing = threading.Lock()
-
-
-@functools.cache
-def _shared_backend(device: "Device") -> EagerModeIREELinalgOnTensorsBackend:
-    return EagerModeIREELinalgOnTensorsBackend(device.name)
+_shared: dict[str, EagerModeIREELinalgOnTensorsBackend] = {}
 
 
 def resolve_backend(device: "str | torch.device | TorchMLIREagerBackend | None") -> TorchMLIREagerBackend:
@@ -128,5 +122,5 @@ def resolve_backend(device: "str | torch.device | TorchMLIREagerBackend | None")
         return device
     if device is not None and not isinstance(device, str | torch.device):
         raise TypeError(f"device must be a name or a TorchMLIREagerBackend instance, not {device!r}")
-    with _choosing:
-        return _shared_backend(open_device(config.default_device() if device is None else str(device)))
+    name = open_device(config.default_device() if device is None else str(device)).name
+    return _shared.get(name) or _shared.setdefault(name, EagerModeIREELinalgOnTensorsBackend(name))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..graph.spec import Spec
 from . import toolchain
-from .codegen import executable, program
+from .codegen import executable, gpu_module, program
 from .importer import to_torch_dialect
 from .target import Target
 
@@ -16,7 +16,11 @@ def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequenc
         linalg = toolchain.lower_to_linalg(to_torch_dialect(spec, label), announce)
         programs.append((symbol, spec, program.read_linalg(linalg, spec)))
     source = executable.write_module(programs, target, toolchain.executable_target(target))
-    return toolchain.run_iree(source, target.flags, announce, start=executable.FIRST_PHASE)
+    start = executable.FIRST_PHASE
+    if target.device == "vulkan" and target.gpu is not None:
+        spirv = toolchain.run_iree(source, target.flags, announce, start=start, stop=gpu_module.SPIRV_PHASE)
+        source, start = gpu_module.with_strict_floats(spirv.decode(), target.gpu), gpu_module.SPIRV_PHASE
+    return toolchain.run_iree(source, target.flags, announce, start=start)
 
 
 def ready(announce: toolchain.Announce) -> None:

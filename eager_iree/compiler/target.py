@@ -2,9 +2,29 @@
 
 import functools
 import hashlib
+import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    """What kernels may count on in a GPU. The defaults are those of every CUDA device.
+
+    `without` names the types that it lacks, of ``f64``, ``i16`` and ``i8``. `loop_limit`, unless it is 0, is the
+    number of loop iterations after which its driver silently ends a thread's loops. `special_floats` are the
+    widths for which a Vulkan driver can be told to keep NaN, infinities and signed zeros.
+    """
+
+    arch: str = ""
+    without: tuple[str, ...] = ()
+    subgroup_size: int = 32
+    shared_bytes: int = 48 << 10
+    max_bindings: int = 256
+    max_buffer_bytes: int = 1 << 62
+    loop_limit: int = 0
+    index_bits: int = 64
+    special_floats: tuple[int, ...] = ()
 
 
 class Target(NamedTuple):
@@ -14,10 +34,11 @@ class Target(NamedTuple):
     device: str
     flags: tuple[str, ...]
     identity: str = ""
+    gpu: Gpu | None = None
 
     @property
     def is_gpu(self) -> bool:
-        return self.device != "cpu"
+        return self.gpu is not None
 
 
 @functools.cache
@@ -37,3 +58,17 @@ def cpu_target(cpu: str = "host") -> Target:
         f"--iree-llvmcpu-target-cpu={cpu}",
     )
     return Target("cpu", flags, _host_identity() if cpu == "host" else "")
+
+
+def gpu_target(kind: str, gpu: Gpu) -> Target:
+    """`kind` is ``vulkan`` or ``cuda``."""
+    return Target(kind, (f"--iree-hal-target-device={kind}",), gpu=gpu)
+
+
+def override_variable(kind: str) -> str:
+    return f"EAGER_IREE_{kind.upper()}_TARGET"
+
+
+def override(kind: str) -> str:
+    """What the user has put in place of the target that a kind of device reports."""
+    return os.environ.get(override_variable(kind), "").strip()

@@ -108,6 +108,9 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher: ...
 
+    def check_kernel(self, spec: Spec) -> None:  # noqa: B027
+        """Raises CompileError if the kernel needs what the device lacks."""
+
     def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array | None:
         """An array over host memory, if kernels can read that and finish before their launch returns."""
         return None

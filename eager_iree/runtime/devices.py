@@ -4,6 +4,7 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
+from ..compiler.target import override
 from ..errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
@@ -13,6 +14,15 @@ IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu
 
 _opening = threading.Lock()
 _devices: dict[tuple[str, int], "Device"] = {}
+
+
+def _renew_lock() -> None:
+    """Another thread may have been opening a device when the process forked."""
+    global _opening
+    _opening = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 def open_device(name: str) -> "Device":
@@ -35,8 +45,12 @@ def synchronize_devices() -> None:
 
 def _open(driver: str, index: int) -> "Device":
     # IREE's runtime takes most of a second to import, which plain PyTorch code should not pay.
+    if driver != IREE_DEVICE_MAP["cpu"]:
+        from .drivers import open_gpu
+
+        return open_gpu(driver, index)
     from .cpu import CpuDevice
 
-    if driver != IREE_DEVICE_MAP["cpu"] or index:
-        raise DeviceUnavailableError(f"there is no device {driver}:{index}")
-    return CpuDevice(os.environ.get("EAGER_IREE_CPU_TARGET", "").strip() or "host")
+    if index:
+        raise DeviceUnavailableError(f"there is no device cpu:{index}; the one CPU device uses every core")
+    return CpuDevice(override("cpu") or "host")

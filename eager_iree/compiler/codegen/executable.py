@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 from ...graph.spec import Spec
 from ..target import Target
-from . import loops, matmul
-from .constants import GPU_WORKGROUP, STACK_BYTES
+from . import gpu_loops, gpu_matmul, gpu_module, loops, matmul
+from .constants import STACK_BYTES
 from .frame import Frame, Machine
+from .gpu_team import THREADS
 from .program import Program
 
 # The module is already cut into dispatches and scheduled, which is what the earlier phases do.
@@ -94,8 +95,8 @@ _HOST = """\
 
 
 def _machine(target: Target, attribute: str) -> Machine:
-    if target.is_gpu:
-        return Machine(0, 0, "fp64" in attribute)
+    if target.gpu is not None:
+        return Machine(0, 0, "f64" not in target.gpu.without)
     size = re.search(r"native_vector_size = (\d+)", attribute)
     many = "+avx512f" in attribute or "aarch64" in attribute or "arm_64" in attribute
     return Machine(int(size.group(1)) if size else 16, 32 if many else 16, True)
@@ -116,19 +117,22 @@ def _host_functions(symbol: str, count: int) -> str:
 def write_module(kernels: Sequence[tuple[str, Spec, Program]], target: Target, attribute: str) -> str:
     """`attribute` is the target's `#hal.executable.target`."""
     machine = _machine(target, attribute)
-    if not target.is_gpu:
+    if target.gpu is not None:
+        attribute = gpu_module.executable_target(target.device, target.gpu)
+    else:
         limit = f"max_stack_allocation_size = {STACK_BYTES} : i64"
         settings = f"{limit}, debug_symbols = false, link_ukernel_bitcode = false"
         attribute = re.sub(r"max_stack_allocation_size = \d+ : i64", settings, attribute)
-    workgroup = f" workgroup_size = [{GPU_WORKGROUP}, 1, 1]" if target.is_gpu else ""
-    layouts, exports, functions, hosts = {}, [], [], []
+    workgroup = f" workgroup_size = [{THREADS}, 1, 1]" if target.is_gpu else ""
+    products, others = (gpu_matmul, gpu_loops) if target.is_gpu else (matmul, loops)
+    layouts, exports, functions, hosts = {}, [], [], [gpu_module.BARRIER] if target.is_gpu else []
     for ordinal, (symbol, spec, program) in enumerate(kernels):
         count = len(spec.bindings) + 1
         layout = f"#layout{count}"
         bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * count)
         layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"
         frame = Frame(spec, program, machine, layout)
-        (matmul if spec.kind == "matmul" else loops).emit(frame)
+        (products if spec.kind == "matmul" else others).emit(frame)
         exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
         functions.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=frame.builder.text(" " * 10)))
         hosts.append(_host_functions(symbol, count))

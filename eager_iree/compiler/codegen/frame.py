@@ -3,15 +3,14 @@
 The last binding holds the launch's scalars, one 64-bit word each, followed by three tile sizes.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ...graph.spec import Spec
-from .builder import Builder, Memory, Register, Registers, product, unravel
-from .constants import GPU_WORKGROUP
+from .builder import Builder, Memory, Register
 from .program import Program
 
-# bfloat16 travels as its bits: few targets load it, and none of ours computes in it.
+# bfloat16 travels as its bits: few targets load it, and none of ours computes in it. On a GPU,
+# so does float16.
 STORAGE_TYPES = {"i1": "i8", "ui8": "i8", "si8": "i8", "si16": "i16", "si32": "i32", "si64": "i64"}
 STORAGE_TYPES |= {"f16": "f16", "bf16": "i16", "f32": "f32", "f64": "f64"}
 
@@ -32,7 +31,8 @@ class Frame:
     def __init__(self, spec: Spec, program: Program, machine: Machine, layout: str) -> None:
         self.spec, self.program, self.machine = spec, program, machine
         self.builder = b = Builder()
-        elements = [STORAGE_TYPES[binding.dtype] for binding in spec.bindings] + ["i64"]
+        stored = STORAGE_TYPES | ({"f16": "i16"} if machine.is_gpu else {})
+        elements = [stored[binding.dtype] for binding in spec.bindings] + ["i64"]
         *self.bindings, self.words = (self._bind(i, element, layout) for i, element in enumerate(elements))
         words = [b.index(b.load(self.words, i)) for i in range(spec.geometry_length)]
         geometry = spec.geometry(words)
@@ -56,10 +56,6 @@ class Frame:
             word = word.cast("arith.trunci", "i32")
         return word.cast("arith.bitcast", dtype) if dtype.startswith("f") else word
 
-    def for_each_thread(self, sizes: Registers, body: Callable[[list[Register]], None]) -> None:
-        """Spreads the points of `sizes` over a GPU's threads, however many were launched."""
-        b = self.builder
-        group = b.define("hal.interface.workgroup.id[0] : index", "index")
-        groups = b.define("hal.interface.workgroup.count[0] : index", "index")
-        first = group * GPU_WORKGROUP + b.define("gpu.thread_id x", "index")
-        b.loop(first, product(sizes), groups * GPU_WORKGROUP, lambda i: body(unravel(i, sizes)))
+    def launch_word(self, number: int) -> Register:
+        """One of the three words that follow the scalars."""
+        return self.builder.index(self.builder.load(self.words, self.spec.geometry_length + len(self.values) + number))

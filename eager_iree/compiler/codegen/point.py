@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...graph.spec import Node, Store
+from . import gpu_math
 from .builder import Memory, Register, Registers
 from .frame import Frame
 from .program import Instruction
@@ -45,6 +46,13 @@ def _to_bfloat(value: Register) -> Register:
     sixteen = b.like(16, bits)
     nearest_even = b.op("arith.shrui", bits + 0x7FFF + (b.op("arith.shrui", bits, sixteen) & 1), sixteen)
     return b.select(b.compare("ord", value, value), nearest_even, 0x7FC0).cast("arith.trunci", "i16")
+
+
+def widen(value: Register, dtype: str) -> Register:
+    """A loaded element as float32, if it is a 16-bit float."""
+    if dtype == "f16":
+        return value.cast("arith.extf", "f32") if value.element == "f16" else gpu_math.from_half(value)
+    return from_bfloat(value) if dtype == "bf16" else value
 
 
 class Point:
@@ -133,19 +141,32 @@ class Point:
     def _parameter(self, node: Node) -> Register | Ramp:
         if node.op == "scalar":
             return self.frame.values[node.attr[0]]
+        if node.op == "position" and self.frame.machine.is_gpu:
+            return self._wide_position(node.attr[-1])
         at = self.address(node.attr[-1])
         if node.op == "load":
             return self._element(node, at)
         return at if isinstance(at, Ramp) else at.cast("arith.index_cast", "i64")
 
+    def _wide_position(self, access: int) -> Register:
+        """A position is any 64-bit number, and a GPU's indices may have only 32 bits."""
+        b, spec = self.builder, self.frame.spec
+        first, strides = spec.geometry(range(spec.geometry_length)).accesses[access]
+        total = b.load(self.frame.words, first)
+        for coordinate, word in zip(self.coordinates, strides):
+            total = total + coordinate.cast("arith.index_cast", "i64") * b.load(self.frame.words, word)
+        return total
+
     def _evaluate(self, instruction: Instruction) -> Register | Ramp:
-        b = self.builder
+        b, machine = self.builder, self.frame.machine
         op, element, args, attr = instruction
         if op == "parameter":
             return self._parameter(attr)
         if op == "constant":
             if element == "bf16":
                 return b.const(struct.unpack("<hh", struct.pack("<f", attr))[1], "i16")
+            if element == "f16" and machine.is_gpu:
+                return b.const(struct.unpack("<h", struct.pack("<e", attr))[0], "i16")
             return b.const(attr, element)
         if op == "take":
             return self._element(attr, self.known[args[0]])
@@ -156,12 +177,16 @@ class Point:
         operands = [self.value(arg) for arg in args]
         if element == "bf16":
             return _to_bfloat(operands[0])
-        if self.frame.program.instructions[args[0]].type == "bf16":
-            return from_bfloat(operands[0])
+        if element == "f16" and machine.is_gpu:
+            return gpu_math.to_half(operands[0])
+        if (source := self.frame.program.instructions[args[0]].type) in ("f16", "bf16"):
+            return widen(operands[0], source)
         if op == "arith.divsi" and self.mask is not None and operands[1].lanes:
             operands[1] = b.select(self.mask, operands[1], 1)
-        if not self.frame.machine.is_gpu:
+        if not machine.is_gpu:
             op = _CPU_INTRINSICS.get(op, op)
+        elif (replaced := gpu_math.replace(op, element, operands, machine.has_f64)) is not None:
+            return replaced
         properties = "" if attr is None else f" <{{predicate = {attr} : i64}}>"
         return b.op(op, *operands, element=element, properties=properties)
 
@@ -212,3 +237,16 @@ def uniform_instructions(frame: Frame) -> list[int]:
         if same:
             uniform.add(number)
     return sorted(uniform)
+
+
+def row_stages(frame: Frame) -> tuple[list[int], list[bool]]:
+    """For each instruction: how many passes over the row must come first, and whether it varies along it."""
+    stages: list[int] = []
+    moving: list[bool] = []
+    for op, _, args, attr in frame.program.instructions:
+        stages.append(max((stages[arg] for arg in args), default=0) + (op == "reduce"))
+        if op == "parameter":
+            moving.append(attr.op != "scalar" and not frame.spec.accesses[attr.attr[-1]].per_row)
+        else:
+            moving.append(op != "reduce" and any(moving[arg] for arg in args))
+    return stages, moving
