@@ -3,6 +3,7 @@
 import abc
 import ctypes
 import functools
+import platform
 import struct
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -65,6 +66,7 @@ class Queue:
 
 class Device(abc.ABC):
     name: str
+    description = platform.machine()
     target: Target
     queue: Queue
 

@@ -46,7 +46,9 @@ def _read(ordinal: int) -> dict[int, bytes]:
         device = devices[ordinal]
         if not device:
             raise DeviceUnavailableError(f"Vulkan's loader does not list device {ordinal}")
-        features = _query(loader.vkGetPhysicalDeviceFeatures2, device, _FEATURES, _STORAGE_8, _STORAGE_16, _FLOAT16_INT8)
+        features = _query(
+            loader.vkGetPhysicalDeviceFeatures2, device, _FEATURES, _STORAGE_8, _STORAGE_16, _FLOAT16_INT8
+        )
         properties = _PROPERTIES, _SUBGROUP, _MAINTENANCE_3, _FLOAT_CONTROLS
         return features | _query(loader.vkGetPhysicalDeviceProperties2, device, *properties)
     finally:

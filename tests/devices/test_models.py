@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+import eager_iree
+from tests.semantics.runner import CASES, check_case
+
+from .workloads import WORKLOADS, load_minilm
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.__name__)
+def test_model_equals_eager(gpu, fuse, workload):
+    check_case(workload, gpu)
+    assert eager_iree.stats().launches > 50
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_semantic_case_agrees_with_eager(gpu, fuse, name):
+    check_case(CASES[name], gpu)
+
+
+@torch.no_grad()
+def test_a_warm_forward_moves_only_inputs_outputs_and_flags(gpu, fuse):
+    model, inputs = load_minilm()
+    eager_iree.wrap(model, gpu)
+
+    def forward():
+        return eager_iree.unwrap(model(**eager_iree.wrap(inputs, gpu)).last_hidden_state)
+
+    forward()
+    eager_iree.reset_stats()
+    output, stats = forward(), eager_iree.stats()
+    # Three embeddings each check their indices, and the model asks whether its mask hides anything.
+    assert 0 <= stats.bytes_to_host - output.nbytes <= 32
+    assert 0 <= stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()) <= 32
+    assert stats.compiles == stats.disk_hits == 0
