@@ -52,6 +52,7 @@ def test_every_kernel_of_the_models_compiles(specs, compiled):
     for symbol, text in ptx.items():
         assert f".entry {symbol}(" in text and f".target {arch}" in text
         assert ".extern .func" not in text
+        assert "%ctaid.x" in text.partition(f".entry {symbol}(")[2].partition(".entry")[0]
 
 
 @pytest.mark.skipif(shutil.which("ptxas") is None, reason="ptxas is not installed")

@@ -48,7 +48,7 @@ def test_a_long_sum_keeps_its_digits(gpu):
 
 def test_more_work_than_workgroups(gpu):
     x = torch.randint(0, 100, (65535 * 128 + 1001,), dtype=torch.uint8)
-    assert_matches_eager(lambda x: x + 1, x, device=gpu)
+    assert_matches_eager(lambda x: x.add_(1), x, device=gpu)
 
 
 @pytest.mark.parametrize(

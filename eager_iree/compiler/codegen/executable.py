@@ -135,6 +135,8 @@ def write_module(kernels: Sequence[tuple[str, Spec, Program]], target: Target, a
         (products if spec.kind == "matmul" else others).emit(frame)
         exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
         functions.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=frame.builder.text(" " * 10)))
+        if target.is_gpu:
+            functions.append(gpu_module.ANY_GROUP_COUNT.format(symbol=symbol))
         hosts.append(_host_functions(symbol, count))
     return _MODULE.format(
         target=attribute,

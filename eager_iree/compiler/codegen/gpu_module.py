@@ -16,6 +16,14 @@ BARRIER = """\
     util.return
   }"""
 
+# Without this, IREE takes a kernel to have one workgroup, and replaces the workgroup's number with zero.
+ANY_GROUP_COUNT = """\
+        iree_codegen.dispatch_config @{symbol} {{
+        ^bb0(%groups: index):
+          %one = arith.constant 1 : index
+          iree_codegen.yield %groups, %one, %one : index, index, index
+        }}"""
+
 _TARGET = """\
 #hal.executable.target<{format}, {{iree_codegen.target_info = #iree_gpu.target<
   arch = "{arch}", features = "{features}",
