@@ -28,7 +28,7 @@ from .wrapper import meta_of
 # The most elements that stand-ins of the real size may have.
 SMALL = 1 << 13
 
-_SIZE_ARGUMENTS = ("size", "normalized_shape", "input_sizes", "num_weights", "k")
+_SIZE_ARGUMENTS = ("size", "normalized_shape", "input_sizes", "num_weights", "k", "repeats")
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|not implemented for|Input type|should be the same", re.IGNORECASE)
 _REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError, OverflowError)
 

@@ -65,6 +65,18 @@ def roll(x: Expr, shifts: Sequence[int], dims: Sequence[int]) -> Expr:
     return x
 
 
+def _repeated_shape(x: Any, repeats: Sequence[int]) -> list[int]:
+    return [size * count for size, count in zip(st.pad(x.shape, len(repeats), 1), repeats)]
+
+
+@rule(aten.repeat, any_size=True, shape=_repeated_shape)
+def repeat(x: Expr, repeats: Sequence[int]) -> Expr:
+    sizes = st.pad(x.shape, len(repeats), 1)
+    return x.reshape(*(n for size in sizes for n in (1, size))).expand(
+        [n for pair in zip(repeats, sizes) for n in pair]
+    )
+
+
 def _diagonals(x: Expr) -> Expr:
     """Each element's diagonal: zero for the main one, and positive above it."""
     row, column = grid(x.shape)[-2:]

@@ -71,6 +71,8 @@ def difference(entry, actual, expected, source, in_float64):
         layouts = (ours.dtype, list(ours.shape), our_strides), (theirs.dtype, list(theirs.shape), their_strides)
         if layouts[0] != layouts[1]:
             return f"result {number} has dtype, shape and strides {layouts[0]}, not {layouts[1]}"
+        if ours.dtype is torch.complex32:
+            ours, theirs = ours.cfloat(), theirs.cfloat()
         if entry.name in UNINITIALISED or ours.is_meta or torch.equal(ours, theirs):
             continue
         try:

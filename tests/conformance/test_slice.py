@@ -1,0 +1,62 @@
+"""A fixed slice of the sweep, small enough for every run of the tests."""
+
+import pytest
+import torch
+
+from eager_iree.dispatch import metadata, planned
+
+from .cases import ENTRIES, applies
+from .compare import difference, snapshot
+from .expected import REASONS, surprise
+from .judge import FORMS, judge
+
+
+def every(step, start, column):
+    return [name for name, entry in ENTRIES.items() if applies(entry, column)][start::step]
+
+
+def surprises(names, column, limit, forms):
+    verdicts = judge(names, column, limit, forms)
+    assert any(status == "iree" for status, _ in verdicts.values())
+    return [text for name, verdict in verdicts.items() if (text := surprise(name, column, *verdict))]
+
+
+@pytest.mark.parametrize("start", [0, 17, 34])
+def test_float32(start):
+    assert not surprises(every(51, start, "float32"), "float32", 4, FORMS)
+
+
+@pytest.mark.parametrize("column", ["int64", "bool", "bfloat16", "float64", "gradients"])
+def test_other_columns(column):
+    assert not surprises(every(41, 7, column), column, 2, ())
+
+
+def test_metadata_as_for_large_operands(monkeypatch):
+    monkeypatch.setattr(metadata, "SMALL", 0)
+    planned.plans.clear()
+    layers = "pixel_shuffle pad.reflect conv2d max_pool2d avg_pool2d unfold".split()
+    names = "put histc linalg.cross constant_pad_nd linspace".split() + [f"nn.functional.{name}" for name in layers]
+    assert not surprises(names, "float32", 4, FORMS)
+    planned.plans.clear()
+
+
+def test_table_names_only_entries():
+    assert {item.partition("@")[0] for item in REASONS} <= set(ENTRIES)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda x: x * 1.0001, lambda x: x.double(), lambda x: x.t().contiguous().t(), lambda x: x[:1], lambda x: x / 0],
+)
+def test_comparison_sees_a_spoiled_result(spoil):
+    x = torch.randn(3, 4) * 10
+
+    def differs(result):
+        return difference(ENTRIES["sum"], snapshot(result), snapshot(x), x, lambda: snapshot(x.double()))
+
+    assert differs(spoil(x)) and not differs(x.clone())
+
+
+def test_listed_fallback_that_runs_on_iree_is_a_surprise():
+    assert surprise("fft.fft", "float32", "iree", "") and surprise("add", "float32", "fallback", "")
+    assert not surprise("fft.fft", "float32", "fallback", "")
