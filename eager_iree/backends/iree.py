@@ -21,20 +21,20 @@ class Kernel:
     """The callable that `compile` returns. The core calls `bind` once, and the launcher many times."""
 
     def __init__(self, device: "Device", spec: Spec, build: Build, adopt: Callable[[Any], "Array"]) -> None:
-        self._device, self._spec, self._build, self._adopt = device, spec, build, adopt
+        self._device, self.spec, self._build, self._adopt = device, spec, build, adopt
 
     def ready(self) -> bool:
         return self._build.done
 
     def bind(self, scalars: Sequence[Number]) -> "Launcher":
         """Waits for the compiler if need be."""
-        return self._device.launcher(self._build.module(), self._build.symbol, self._spec, scalars)
+        return self._device.launcher(self._build.module(), self._build.symbol, self.spec, scalars)
 
     def __call__(self, *arguments: Any) -> list["Array"]:
-        count = len(self._spec.bindings)
+        count = len(self.spec.bindings)
         arrays = [self._adopt(array) for array in arguments[:count]]
         self.bind(arguments[count:])(arrays)
-        return [arrays[i] for i in self._spec.written]
+        return [arrays[i] for i in self.spec.written]
 
 
 def _bytes_of(tensor: torch.Tensor) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What the IREE backend needs of a device."""
 
 import abc
+import contextlib
 import ctypes
 import functools
 import platform
@@ -109,6 +110,10 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher: ...
+
+    def activate(self) -> contextlib.AbstractContextManager:
+        """Calls that load, allocate or submit through `queue` must be made inside this."""
+        return contextlib.nullcontext()
 
     def check_kernel(self, spec: Spec) -> None:  # noqa: B027
         """Raises CompileError if the kernel needs what the device lacks."""

@@ -1,6 +1,7 @@
 """A Vulkan or CUDA device. Its memory is out of the host's reach, so transfers pass through staging buffers."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 from collections.abc import Sequence
@@ -73,10 +74,13 @@ class GpuDevice(Device):
         atexit.register(self.synchronize)
         test.run()
 
-    def _allocate(self, memory_type: int, usage: int, nbytes: int) -> _GpuBlock:
+    def activate(self) -> contextlib.AbstractContextManager:
         claim_driver(self.name)
+        return self._activate()
+
+    def _allocate(self, memory_type: int, usage: int, nbytes: int) -> _GpuBlock:
         try:
-            with self._activate():
+            with self.activate():
                 return _GpuBlock(self.hal.allocator.allocate_buffer(memory_type, usage, nbytes))
         except RuntimeError as error:
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
@@ -137,8 +141,7 @@ class GpuDevice(Device):
         gpu_launch.check_kernel(spec, self.gpu)
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        claim_driver(self.name)
-        with self._activate():
+        with self.activate():
             record = self.queue.function(module, f"record_{symbol}")
         dispatches = []
         for words, groups in gpu_launch.dispatches(spec, scalars, self.gpu):
