@@ -236,8 +236,8 @@ class Builder:
                 vectors[i], vectors[i + bit] = self.shuffle(*pair, low), self.shuffle(*pair, high)
         return vectors
 
-    def prefetch(self, memory: Memory, at: Register) -> None:
-        self.line(f"memref.prefetch {memory.name}[{at}], read, locality<2>, data : {memory.type}")
+    def prefetch(self, memory: Memory, at: Register, level: int = 1) -> None:
+        self.line(f"memref.prefetch {memory.name}[{at}], read, locality<{4 - level}>, data : {memory.type}")
 
     def _region(self, body: Callable[[], Registers | None]) -> None:
         self._depth += 1

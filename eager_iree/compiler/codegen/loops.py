@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
-from ...graph.spec import Store
+from ...graph.spec import ITEM_SIZES, Store
 from .builder import Register, Registers, dot, product, unravel
 from .frame import Frame
-from .point import Point, combine, uniform_instructions
+from .point import Point, Ramp, combine, uniform_instructions
 from .tiles import Range, for_each_tile
 
 # A float32 sum adds this many terms per lane before it moves them into a float64 total.
 _SUM_BLOCK = 32
 _TURN_COLUMNS = 128
+_PREFETCH_BYTES = 2048
 
 
 def emit(frame: Frame) -> None:
@@ -38,6 +39,7 @@ def emit(frame: Frame) -> None:
         def vector(i: Register, mask: Register | None) -> None:
             inner = point.at(lane_dim, [i], mask)
             load(inner)
+            _prefetch(inner)
             _finish(inner)
 
         b.lane_loop(*lane_range, lanes, vector, peel=spec.kind == "map")
@@ -97,6 +99,19 @@ class _TurnedLoads:
                 point.known[number] = b.compare("ne", value, 0) if is_bool else value
 
         return load
+
+
+def _prefetch(point: Point) -> None:
+    """Hardware prefetchers stop at each page's end, and keep too few lines in flight."""
+    frame, spec = point.frame, point.frame.spec
+    if point.mask is not None:
+        return
+    for node in spec.nodes:
+        at = point.address(node.attr[1]) if node.op == "load" and spec.accesses[node.attr[1]].step == "unit" else None
+        if isinstance(at, Ramp):
+            size = ITEM_SIZES[node.dtype]
+            for line in range(0, point.lanes * size, 64):
+                frame.builder.prefetch(frame.bindings[node.attr[0]], at.start + (_PREFETCH_BYTES + line) // size)
 
 
 def _finish(point: Point) -> None:
@@ -178,6 +193,8 @@ class _Row:
             return [value.cast("arith.extf", "f64") if w else value for value, w in zip(values, wide)]
 
         def step(point: Point, *partials: Register) -> Registers:
+            if self.stages[numbers[0]] == 1:
+                _prefetch(point)
             merged = [combine(op, old, point.value(x)) for op, old, x in zip(ops, partials, operands)]
             if self.stash is not None and self.stash[0] in operands:
                 operand, store = self.stash

@@ -13,7 +13,7 @@ from .frame import Frame
 from .tiles import Range, for_each_tile
 from .point import Point, from_bfloat, uniform_instructions
 
-_BLOCK_BYTES = 3072  # of one column of a packed block
+_BLOCK_BYTES = 1536  # of one column of a packed block
 _BLOCK_ROWS = 85 * TILE_ROWS
 _THIN_COLUMNS = 8192
 _THIN_DEPTH = 8
@@ -314,7 +314,7 @@ class _CpuProduct(_Product):
             def prefetch(k: Register) -> None:
                 moved = k if self.mode == "across" else k // _PREFETCH_EVERY * step
                 for origin in origins:
-                    b.prefetch(self.right, origin + moved)
+                    b.prefetch(self.right, origin + moved, level=2)
 
             return prefetch
 
@@ -328,30 +328,26 @@ class _CpuProduct(_Product):
         numbers = [(rows[0] + i).min(rows[1] - 1) for i in range(TILE_ROWS)]
         starts = [self.left_start + self.offset(0, self.m, number) for number in numbers]
 
-        next_tile = self.frame.accesses[0][1][self.m.stop - 1] * TILE_ROWS
-
         def multiply(column: Register, vectors: int) -> None:
             slot = self._slot(b.const(0), column)
 
-            def step(k: Register, *totals: Register) -> Registers:
-                moved = b.index(b.load(self.tables[0], k)) if self.tables else (depths[0] + k) * self.left_step
-                loaded = [
-                    b.load(self.packed, slot + k * self.width + v * self.lanes, self.lanes) for v in range(vectors)
-                ]
+            def step(k: Register, moved: Register, *totals: Register) -> Registers:
+                following = moved + self.left_step
+                moved = b.index(b.load(self.tables[0], k)) if self.tables else moved
+                row = slot + k * self.width
+                loaded = [b.load(self.packed, row + v * self.lanes, self.lanes) for v in range(vectors)]
                 updated = []
                 for i, start in enumerate(starts):
                     scale = b.spread(self.widen(b.load(self.left, start + moved)), self.lanes)
                     updated += [b.fma(scale, vector, totals[i * vectors + v]) for v, vector in enumerate(loaded)]
-                return updated
+                return [following, *updated]
 
-            def run(first: Register, *totals: Register) -> Registers:
+            def run(first: Register, moved: Register, *totals: Register) -> Registers:
                 prefetch(first)
-                if not self.tables:
-                    for start in starts:
-                        b.prefetch(self.left, start + next_tile + (depths[0] + first) * self.left_step)
-                return b.loop(first, (first + _PREFETCH_EVERY).min(count), 1, step, totals)
+                return b.loop(first, (first + _PREFETCH_EVERY).min(count), 1, step, [moved, *totals])
 
-            totals = b.loop(0, count, _PREFETCH_EVERY, run, [self.zero] * (TILE_ROWS * vectors))
+            zeros = [self.zero] * (TILE_ROWS * vectors)
+            totals = b.loop(0, count, _PREFETCH_EVERY, run, [depths[0] * self.left_step, *zeros])[1:]
             self._accumulate(self.sums, totals, vectors, at + column, depths[0].eq(0))
 
         def strip(column: Register) -> None:
