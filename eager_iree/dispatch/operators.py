@@ -48,12 +48,12 @@ def _linear(usual: Callable[[], Any], x: Any, weight: Any, bias: Any = None) -> 
     return dispatch(aten.linear.default, operands, _NO_KWARGS)
 
 
-def as_weight(matrix: DeviceTensor, requires_grad: bool) -> DeviceTensor:
-    """The same new, dense matrix, made so that `linear` reaches it whole."""
+def as_weight(matrix: DeviceTensor) -> DeviceTensor:
+    """A new parameter again, made so that `linear` reaches it whole."""
     keys = intercept_early(aten.linear.default, _linear)[0]
-    settings = {"dtype": matrix.dtype, "requires_grad": requires_grad, "_extra_dispatch_keys": keys}
+    settings = {"dtype": matrix.dtype, "requires_grad": matrix.requires_grad, "_extra_dispatch_keys": keys}
     weight: Any = make_wrapper(type(matrix), matrix.shape, matrix.stride(), **settings)  # type: ignore[arg-type]
-    weight._state = matrix._state
+    vars(weight).update(vars(matrix))
     return weight
 
 

@@ -43,7 +43,32 @@ def schedule(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:
         kernels = _merge(_collect(targets, done))
         if not _store_shared_anchors(kernels) and not _spill_hazards(kernels):
             done.update(write.buffer for kernel in kernels for write in kernel.writes)
-            return kernels
+            return _as_needed(kernels)
+
+
+def _as_needed(kernels: list[Kernel]) -> list[Kernel]:
+    """Makes each temporary as late as it can and uses it as early, so that few are alive at once."""
+    last: dict[Buffer, Kernel] = {}
+    needs: dict[Kernel, list[Kernel]] = {}
+    users: dict[Kernel, list[Kernel]] = {kernel: [] for kernel in kernels}
+    in_place = [kernel for kernel in kernels if any(write.buffer.slot is not None for write in kernel.writes)]
+    for kernel in kernels:
+        buffers = [write.buffer for write in kernel.writes] + [buffer for buffer, _ in kernel.reads()]
+        needs[kernel] = [last[buffer] for buffer in buffers if buffer in last]
+        for need in needs[kernel] if kernel not in in_place else ():
+            users[need].append(kernel)
+        last.update({write.buffer: kernel for write in kernel.writes if write.buffer.slot is None})
+    order: dict[Kernel, None] = {}
+    stack = in_place[::-1] + [kernel for kernel in reversed(kernels) if not users[kernel] and kernel not in in_place]
+    while stack:
+        kernel = stack[-1]
+        missing = [need for need in needs[kernel] if need not in order]
+        if missing:
+            stack += reversed(missing)
+        elif stack.pop() not in order:
+            order[kernel] = None
+            stack += [user for user in reversed(users[kernel]) if all(need in order for need in needs[user])]
+    return list(order)
 
 
 def _kernel_of(write: Write) -> Kernel:

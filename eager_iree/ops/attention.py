@@ -1,11 +1,21 @@
-"""Scaled dot-product attention, and its gradient."""
+"""Scaled dot-product attention, and its gradient.
+
+Long sequences run a block of queries at a time, so that memory grows with the length and not its square,
+and a causal block skips the keys that it cannot see.
+"""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from ..graph.expr import Expr, arange, contract, matmul, where
+from ..graph.expr import Expr, arange, contract, full, matmul, where
+from .context import result, result_layout
 from .normalization import safe_softmax_parts, softmax_backward
 from .registry import aten, rule
+
+# The most scores that a block has, unless that would leave it too few queries to repay packing the keys.
+_BLOCK_SCORES = 1 << 21
+_MIN_QUERIES = 96
 
 
 def _by_group(x: Expr, groups: int) -> Expr:
@@ -13,39 +23,90 @@ def _by_group(x: Expr, groups: int) -> Expr:
     return x.unflatten(1, groups, x.shape[1] // groups) if x.shape[1] > 1 else x.unsqueeze(1)
 
 
-def _scores(query: Expr, key: Expr, mask: Expr | None, causal: bool, scale: float) -> Expr:
-    scores = matmul(query, key.transpose()) * scale
+class _Block(NamedTuple):
+    """Ranges, as (start, length), of the batch, the queries and the keys."""
+
+    batch: tuple[int, int]
+    queries: tuple[int, int]
+    keys: tuple[int, int]
+
+    def of_queries(self, x: Expr) -> Expr:
+        return x.narrow(0, *self.batch).narrow(3, *self.queries)
+
+    def of_keys(self, x: Expr) -> Expr:
+        return x.narrow(0, *self.batch).narrow(3, *self.keys)
+
+
+def _blocks(query: Expr, key: Expr, causal: bool) -> Iterator[_Block]:
+    batch, queries, keys = query.shape[0], query.shape[3], key.shape[3]
+    per_query = max(query.shape[1] * query.shape[2] * keys, 1)
+    rows = -(-queries // max(queries // max(_BLOCK_SCORES // per_query, _MIN_QUERIES), 1))
+    samples = max(_BLOCK_SCORES // (per_query * rows), 1)
+    for first in range(0, batch, samples):
+        for start in range(0, queries, rows):
+            count = min(rows, queries - start)
+            seen = min(start + count, keys) if causal else keys
+            yield _Block((first, min(samples, batch - first)), (start, count), (0, seen))
+
+
+def _scores(block: _Block, query: Expr, key: Expr, mask: Expr | None, causal: bool, scale: float) -> Expr:
+    scores = matmul(block.of_queries(query), block.of_keys(key).transpose()) * scale
     if mask is not None:
-        scores = scores + (_by_group(mask, key.shape[1]) if mask.ndim == 4 else mask)
+        mask = _by_group(mask, key.shape[1]) if mask.ndim == 4 else mask
+        scores = scores + block.of_queries(mask.expand((*query.shape[:4], key.shape[3]))).narrow(4, *block.keys)
     # Every key is visible unless the call is causal: one kernel serves both.
-    reach = 0 if causal else key.shape[-2]
-    visible = arange(key.shape[-2]) - arange(query.shape[-2], 0, 2) <= reach
-    return where(visible, scores, -math.inf)
+    reach = block.queries[0] if causal else key.shape[3]
+    return where(arange(block.keys[1]) - arange(block.queries[1], 0, 2) <= reach, scores, -math.inf)
 
 
 def _scale(query: Expr, scale: float | None) -> float:
     return 1 / math.sqrt(query.shape[-1]) if scale is None else scale
 
 
+def _blank_result(number: int) -> Expr:
+    return Expr.blank(result(number).shape, result(number).dtype, result_layout(number))
+
+
 @rule(aten._scaled_dot_product_flash_attention_for_cpu, any_size=True)
 def attention(
     query: Expr, key: Expr, value: Expr, dropout: float, causal: bool, attn_mask: Any, scale: float | None
 ) -> Any:
-    query, key, value = (_by_group(x, key.shape[1]) for x in (query, key, value))
-    weights, log_total = safe_softmax_parts(_scores(query, key, attn_mask, causal, _scale(query, scale)), -1)
-    return matmul(weights.to(value.dtype), value), log_total
+    groups, outputs = key.shape[1], (_blank_result(0), _blank_result(1))
+    query, key, value, attended, log_totals = (_by_group(x, groups) for x in (query, key, value, *outputs))
+    blocks = list(_blocks(query, key, causal))
+    for block in blocks:
+        scores = _scores(block, query, key, attn_mask, causal, _scale(query, scale))
+        weights, log_total = safe_softmax_parts(scores, -1)
+        mixed = matmul(weights.to(value.dtype), block.of_keys(value))
+        if len(blocks) == 1:
+            return mixed, log_total
+        block.of_queries(attended).assign(mixed.to(attended.dtype))
+        block.of_queries(log_totals).unsqueeze(-1).assign(log_total.to(log_totals.dtype))
+    return outputs
+
+
+def _over_queries(per_key: Expr, per_feature: Expr) -> Expr:
+    left, right = (x.realize().movedim(-1, 2) for x in (per_key, per_feature))
+    return contract(left.unsqueeze(3), right.unsqueeze(2), 2).unsqueeze(2)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, any_size=True)
 def attention_backward(*args: Any, attn_mask: Any, scale: float | None) -> Any:
     *tensors, _, causal = args
-    grad, query, key, value, _, log_total = (_by_group(x, tensors[2].shape[1]) for x in tensors)
+    groups, outputs = tensors[2].shape[1], [_blank_result(number) for number in range(3)]
+    grad, query, key, value, _, log_totals = (_by_group(x, groups) for x in tensors)
+    query_grad, *totals = (_by_group(x, groups) for x in outputs)
     factor, dtype = _scale(query, scale), query.dtype
-    weights = (_scores(query, key, attn_mask, causal, factor) - log_total.unsqueeze(-1)).exp().realize()
-    score_grad = (softmax_backward(matmul(grad, value.transpose()), weights, -1) * factor).to(dtype).realize()
-
-    def over_queries(per_key: Expr, per_feature: Expr) -> Expr:
-        left, right = (x.realize().movedim(-1, 2) for x in (per_key, per_feature))
-        return contract(left.unsqueeze(3), right.unsqueeze(2), 2)
-
-    return matmul(score_grad, key), over_queries(score_grad, query), over_queries(weights.to(dtype), grad)
+    sums: list[Expr] = []
+    for block in _blocks(query, key, causal=False) if key.numel() and query.numel() else ():
+        scores = _scores(block, query, key, attn_mask, causal, factor)
+        weights = (scores - block.of_queries(log_totals).unsqueeze(-1)).exp().realize()
+        weight_grad = matmul(block.of_queries(grad), block.of_keys(value).transpose())
+        score_grad = (softmax_backward(weight_grad, weights, -1) * factor).to(dtype).realize()
+        block.of_queries(query_grad).assign(matmul(score_grad, block.of_keys(key)).to(dtype))
+        shares = [_over_queries(x, block.of_queries(y)) for x, y in ((score_grad, query), (weights.to(dtype), grad))]
+        sums = [share + before.realize() for share, before in zip(shares, sums)] if block.queries[0] else shares
+        if sum(block.queries) == query.shape[3]:
+            for total, part in zip(totals, sums):
+                block.of_keys(total).assign(part.to(dtype))
+    return outputs if sums else [full(x.shape, 0, dtype) for x in outputs]

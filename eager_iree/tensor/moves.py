@@ -13,6 +13,7 @@ from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
 from ..dispatch import transfer
 from ..dispatch.dispatcher import to_host
+from ..dispatch.operators import as_weight
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
 from ..graph import strides as st
@@ -69,6 +70,8 @@ def _move(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.
         # A parameter that is moved in inference mode can still be trained afterwards.
         with torch.inference_mode(tensor.is_inference()):
             moved: torch.Tensor = torch.nn.Parameter(_copy(tensor, backend), tensor.requires_grad)
+            if isinstance(moved, DeviceTensor) and moved.dim() == 2:
+                moved = as_weight(moved)
         vars(moved).update(own_attributes(tensor))
     else:
         moved = _copy(tensor, backend).requires_grad_(tensor.requires_grad and tensor.is_leaf)

@@ -1,0 +1,56 @@
+"""The `bench` command's mechanics. No test here looks at how long anything took."""
+
+import json
+
+import pytest
+import torch
+
+from eager_iree.bench import cli, measure, report
+
+QUICK = ["--rounds", "2"]
+
+
+def test_a_run_gives_a_table_json_and_a_chart(tmp_path, capsys):
+    saved, chart = tmp_path / "run.json", tmp_path / "run.png"
+    assert cli.main([*QUICK, "--only", "sum 8", "--json", str(saved), "--chart", str(chart)]) == 0
+    assert "First compile" in capsys.readouterr().out
+    (row,) = report.load(saved)
+    assert {"first_compile", "disk_hit", "torch", "iree", "error"} <= set(row)
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_scripts_own_ops_are_timed_and_fallbacks_are_not(tmp_path, capsys):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import sys, torch\nx = torch.ones(3, int(sys.argv[1]))\nx + x\nx + x\nx[:, ::2] * 2\ntorch.fft.fft(x)"
+    )
+    assert cli.main([*QUICK, "--warm-only", "--json", str(tmp_path / "run.json"), str(script), "5"]) == 0
+    rows = {row["name"]: row for row in report.load(tmp_path / "run.json")}
+    assert rows["add float32[3x5], float32[3x5]"]["calls"] == 2
+    assert "iree" in rows["mul float32[3x3] strided"]
+    assert "not timed: _fft_r2c" in capsys.readouterr().out
+
+
+def test_two_runs_are_compared_by_speed_up(tmp_path, capsys):
+    def timing(seconds):
+        return {"median": seconds, "low": seconds, "high": seconds}
+
+    for name, seconds in (("before", 2.0), ("after", 1.0)):
+        row = {"name": "add", "group": "op", "torch": timing(1.0), "iree": timing(seconds)}
+        (tmp_path / name).write_text(json.dumps({"format": 1, "machine": {}, "rows": [row]}))
+    assert cli.main(["--compare", str(tmp_path / "before"), str(tmp_path / "after")]) == 0
+    assert "+100%" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 9, "rows": []}'])
+def test_a_file_that_is_no_result_is_refused(content, tmp_path, capsys):
+    (tmp_path / "bad").write_text(content)
+    assert cli.main(["--compare", str(tmp_path / "bad"), str(tmp_path / "bad")]) == 1
+    assert str(tmp_path / "bad") in capsys.readouterr().err
+
+
+def test_the_check_of_results_sees_wrong_values_and_lost_nans():
+    expected = torch.tensor([4.0, float("nan"), float("inf")])
+    assert measure.relative_error(expected, expected) == 0
+    assert measure.relative_error(expected + 1, expected) == 0.25
+    assert measure.relative_error(expected.nan_to_num(0, float("inf")), expected) == float("inf")

@@ -1,0 +1,97 @@
+"""Products at sizes that cross every tile's edge, with whole numbers, so that results must be exact."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import eager_iree
+from eager_iree.ops import attention
+from tests.support import assert_matches_eager, with_gradients
+
+EXACT = {"rtol": 0, "atol": 0}
+
+
+def whole(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape).to(dtype)
+
+
+@pytest.fixture(params=[1, 2, 3], ids="{} threads".format)
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)
+def test_matmul(transposed, threads):
+    for m, k, n in [(1, 801, 130), (2, 33, 8200), (7, 385, 17), (13, 5, 49), (523, 70, 97), (65, 1200, 1)]:
+        a = whole(k, m).t() if transposed[0] else whole(m, k)
+        b = whole(n, k).t() if transposed[1] else whole(k, n)
+        assert_matches_eager(torch.addmm, whole(n), a, b, **EXACT)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16, torch.int64], ids=str)
+def test_matmul_in_other_dtypes(dtype):
+    a, b = whole(3, 9, 21, dtype=dtype), whole(3, 70, 21, dtype=dtype)
+    assert_matches_eager(lambda a, b: (a @ b.mT, a[:, :1] @ b.mT), a, b, **EXACT)
+
+
+def test_matmul_of_views_with_gaps():
+    assert_matches_eager(lambda a, b: a[1::2, 3:43] @ b[::2, 1::3], whole(30, 50), whole(80, 200), **EXACT)
+
+
+def test_linear_with_a_parameter_is_one_op_unless_it_needs_a_gradient():
+    layer, x = torch.nn.Linear(20, 7), torch.randn(2, 3, 20)
+    expected = layer(x)
+    layer, wrapped = eager_iree.wrap((layer, x))
+    with torch.no_grad():
+        eager_iree.reset_stats()
+        result = layer(wrapped)
+        assert eager_iree.stats().ops == 1
+    torch.testing.assert_close(eager_iree.unwrap(result), expected)
+    layer(wrapped).sum().backward()
+    torch.testing.assert_close(eager_iree.unwrap(layer.weight.grad), x.sum((0, 1)).expand(7, 20))
+    with torch.no_grad(), torch.autocast("cpu"):
+        assert layer(wrapped).dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "settings"),
+    [
+        ((2, 50, 19, 37), (9, 50, 3, 3), {"padding": 1}),
+        ((1, 3, 30, 41), (8, 3, 7, 5), {"stride": (2, 3), "padding": (3, 0)}),
+        ((2, 6, 17, 16), (12, 2, 3, 2), {"dilation": 2, "stride": 2, "groups": 3}),
+        ((2, 5, 9, 40), (5, 1, 3, 3), {"padding": 1, "groups": 5}),
+        ((3, 8, 6, 6), (4, 8, 1, 1), {"stride": 2}),
+    ],
+)
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_convolution_and_its_gradients(x, weight, settings, memory_format):
+    def run(x, weight, bias):
+        inputs = [value.requires_grad_() for value in (x, weight, bias)]
+        y = F.conv2d(*inputs, **settings)
+        return y, torch.autograd.grad(y, inputs, whole(*y.shape))
+
+    operands = (whole(*shape).contiguous(memory_format=memory_format) for shape in (x, weight))
+    assert_matches_eager(run, *operands, whole(weight[0]), **EXACT)
+
+
+@pytest.mark.parametrize("in_blocks", [False, True])
+@pytest.mark.parametrize("kind", ["causal", "masked"])
+def test_attention_and_its_gradients(kind, in_blocks, monkeypatch):
+    if in_blocks:
+        monkeypatch.setattr(attention, "_BLOCK_SCORES", 600)
+        monkeypatch.setattr(attention, "_MIN_QUERIES", 4)
+    length = 19 + in_blocks
+    mask = torch.rand(3, 1, length, length) > 0.3 if kind == "masked" else None
+
+    def run(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=kind == "causal", enable_gqa=True)
+
+    eager_iree.reset_stats()
+    parts = (torch.randn(3, heads, length, 8) for heads in (4, 2, 2))
+    assert_matches_eager(with_gradients(run), *parts)
+    assert (eager_iree.stats().launches > 30) == in_blocks

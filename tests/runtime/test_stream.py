@@ -1,0 +1,59 @@
+"""The CPU's launches overlap Python, and must look as if they did not."""
+
+import pytest
+import torch
+
+import eager_iree
+from tests.support import assert_matches_eager
+
+LARGE = (700, 1001)
+
+
+@pytest.fixture(autouse=True, params=[2, 4], ids="{} threads".format)
+def _threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_large_and_small_launches_keep_their_order(fuse):
+    def run(x):
+        totals = []
+        for step in range(300):
+            x.add_(1)
+            x[step, :5] = x[step + 1, 5:10] - step
+            if step % 50 == 0:
+                totals.append((x.t() - x[0, 0]).contiguous().sum(0))
+        return totals
+
+    assert_matches_eager(run, torch.randint(9, LARGE))
+
+
+def test_a_plain_operand_may_change_right_after_its_use(fuse):
+    total, plain = eager_iree.wrap(torch.zeros(LARGE)), torch.zeros(LARGE)
+    for step in range(20):
+        total.add_(plain.fill_(step))
+    assert eager_iree.unwrap(total).unique().tolist() == [190]
+
+
+def test_an_upload_does_not_overtake_a_launch_that_reads_its_block():
+    results = [eager_iree.wrap(torch.full(LARGE, float(step))) * 2 for step in range(20)]
+    assert [eager_iree.unwrap(result).unique().item() for result in results] == list(range(0, 40, 2))
+
+
+def test_the_thread_count_can_change_between_launches():
+    x = eager_iree.wrap(torch.zeros(LARGE))
+    for step in range(30):
+        torch.set_num_threads(1 + step % 3)
+        x.add_(1)
+    assert eager_iree.unwrap(x).unique().tolist() == [30]
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    a, b = eager_iree.wrap((torch.randn(LARGE), torch.randn(LARGE)))
+    results = []
+    for count in (torch.get_num_threads(), 1):
+        torch.set_num_threads(count)
+        results.append(eager_iree.unwrap((a.sum(), a.sum(0), a @ b.t(), a.softmax(1))))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
