@@ -28,6 +28,10 @@ _MOST_AHEAD, _LEAST_AHEAD = 64, 16
 # Batches that the workers may not have looked at yet.
 _MAX_UNRETIRED = 128
 
+_SOFT_PAUSE = 1
+# A bit of a Linux process's flags.
+_FORKED_WITHOUT_EXEC = 0x40
+
 _NO_RESULTS = rt.VmVariantList(0)
 
 # Runs a kernel on the caller's thread, with these scalars or else with its own, unshared ones.
@@ -52,11 +56,10 @@ def _find_openmp_pause() -> Callable[[int], int]:
     """After one parallel op, PyTorch's OpenMP threads spin for milliseconds on the cores that our workers
     need. This function stops them until PyTorch next wants them, and costs nothing if they are stopped."""
     with contextlib.suppress(OSError, AttributeError):
-        return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")).omp_pause_resource_all
+        # In a forked child it would wait for ever for threads that only the parent has.
+        if not int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+            return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")).omp_pause_resource_all
     return lambda kind: 0
-
-
-_pause_openmp, _SOFT_PAUSE = _find_openmp_pause(), 1
 
 
 class Workers:
@@ -69,6 +72,7 @@ class Workers:
             f"--task_worker_spin_us={_SPIN}",
         )
         self.threads = threads
+        self.pause_openmp = _find_openmp_pause()
         self.queue = Queue(rt._binding.create_hal_driver("local-task"), rt.HalDriver.create_default_device)
         self._semaphore = self.queue.hal.create_semaphore(0)
         self._submitted = 0
@@ -171,7 +175,7 @@ class Stream:
         return shared
 
     def _submit(self, workers: Workers) -> None:
-        _pause_openmp(_SOFT_PAUSE)
+        workers.pause_openmp(_SOFT_PAUSE)
         passed = workers.passed()
         self._forget_finished()  # Their counters are about to be reused.
         workers.recycle(passed)
