@@ -23,6 +23,13 @@ def _switch(name: str) -> bool:
     return _SWITCH_VALUES[value.strip().lower()]
 
 
+def _amount(name: str, default: int, unit: str, least: int) -> int:
+    value = os.environ.get(name, "").strip() or str(default)
+    if not value.isdecimal() or not least <= int(value) <= 10**9:
+        raise EagerIREEError(f"{name}={value!r} is not valid: use a whole number of {unit}, from {least}")
+    return int(value)
+
+
 def debug_level() -> int:
     """0: silent. 1: each compile, with its cause, and each fallback. 2: each op as well."""
     value = os.environ.get("EAGER_IREE_DEBUG", "").strip().lower()
@@ -56,10 +63,12 @@ def cache_directory() -> Path:
 
 def cache_limit() -> int:
     """The most bytes that the disk cache may hold."""
-    value = os.environ.get("EAGER_IREE_CACHE_MB", "").strip() or "1024"
-    if not value.isdecimal():
-        raise EagerIREEError(f"EAGER_IREE_CACHE_MB={value!r} is not a size: use a whole number of mebibytes")
-    return int(value) << 20
+    return _amount("EAGER_IREE_CACHE_MB", 1024, "mebibytes", least=0) << 20
+
+
+def compile_timeout() -> int:
+    """The longest that one step of a compile may take, in seconds."""
+    return _amount("EAGER_IREE_COMPILE_TIMEOUT", 300, "seconds", least=1)
 
 
 class Settings:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -106,17 +107,17 @@ def unobserved() -> Iterator[None]:
 @contextlib.contextmanager
 def fake_tensors() -> Iterator[None]:
     """Inside, new tensors have the metadata that PyTorch's CPU kernels would give, and no values."""
-    import logging
-
     from torch._subclasses import fake_tensor
 
-    level = fake_tensor.log.level
-    fake_tensor.log.setLevel(logging.CRITICAL)  # It logs a traceback for each invalid call.
+    def quiet(record: logging.LogRecord) -> bool:
+        return False
+
+    fake_tensor.log.addFilter(quiet)  # It logs a traceback for each invalid call.
     try:
         with fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
             yield
     finally:
-        fake_tensor.log.setLevel(level)
+        fake_tensor.log.removeFilter(quiet)
 
 
 def mark_parameter(tensor: torch.Tensor) -> None:
@@ -149,6 +150,11 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return wrapped or torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """True of subclasses whose values are not simply what their storage holds."""
+    return type(tensor).__torch_dispatch__ is not default_torch_dispatch
+
+
 def bypasses_subclasses() -> bool:
     """True while `torch.tensor` reads the items of a list, for which it turns `__torch_dispatch__` off."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(_Key.Python)
@@ -157,6 +163,10 @@ def bypasses_subclasses() -> bool:
 def tracking_views() -> contextlib.AbstractContextManager:
     """Inside `__torch_dispatch__`, lets views share their base's version counter, and writes advance it."""
     return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
+
+
+def wait_for_collective(tensor: torch.Tensor) -> None:
+    torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def hide_from_dynamo(function: Callable[..., Any]) -> None:

@@ -4,7 +4,10 @@ import os
 import sys
 import threading
 import time
+from typing import ClassVar
 
+from .. import interrupts
+from ..config import compile_timeout
 from ..errors import CompileError
 from ..graph.spec import Spec
 from .cache import Entry, disk_cache, symbol_for
@@ -17,6 +20,9 @@ _PROGRESS_AFTER_SECONDS = 1.0
 
 class Build:
     """Starts at once, and finishes in the background. `backend` names the backend's class."""
+
+    # How long the program has stood still for the compilers, in all.
+    waited_seconds: ClassVar[float] = 0.0
 
     def __init__(self, spec: Spec, target: Target, backend: str, label: str) -> None:
         self.symbol = symbol_for(spec, target, backend)
@@ -33,6 +39,7 @@ class Build:
             self._result = Failure(Stage(*entry.failure[:3]), entry.failure[3], transient=False)
 
     def _start(self) -> None:
+        compile_timeout()  # A bad value is reported here, on the program's own thread.
         self._result, self._finished, self._process = None, threading.Event(), os.getpid()
         pool.request(self._request)
 
@@ -70,10 +77,12 @@ class Build:
         start, shown = time.monotonic(), False
         try:
             while not self._finished.wait(0.1):
+                interrupts.deliver()
                 if time.monotonic() - start > _PROGRESS_AFTER_SECONDS and sys.stderr and sys.stderr.isatty():
                     shown = True
                     text = f"eager_iree: compiling {self._request.label}; {pool.outstanding} kernels to go"
                     print(f"\r\033[K{text} ({time.monotonic() - start:.0f} s)", end="", file=sys.stderr, flush=True)
         finally:
+            Build.waited_seconds += time.monotonic() - start
             if shown:
                 print("\r\033[K", end="", file=sys.stderr, flush=True)

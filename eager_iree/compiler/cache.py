@@ -91,6 +91,11 @@ def _distrust(status: os.stat_result) -> str | None:
     return None
 
 
+def _open_in_place(path: str, flags: int) -> int:
+    """Neither follows a link nor waits on a pipe."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+
+
 def _remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
         os.unlink(path)
@@ -142,11 +147,11 @@ class DiskCache:
     @staticmethod
     def _load(path: Path) -> bytes:
         data = b""
-        with contextlib.suppress(OSError):
-            status = path.lstat()
+        with contextlib.suppress(OSError), open(path, "rb", opener=_open_in_place) as file:
+            status = os.fstat(file.fileno())
             if stat.S_ISREG(status.st_mode) and _distrust(status) is None:
-                data = path.read_bytes()
-                os.utime(path)
+                data = file.read()
+                os.utime(file.fileno())
         return data
 
     def write(self, symbol: str, entry: Entry) -> None:

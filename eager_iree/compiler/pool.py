@@ -2,13 +2,15 @@
 
 import os
 import threading
+import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
+from .. import interrupts
 from ..graph.spec import Spec
 from .target import Target
-from .worker import Failure, Stage, Worker
+from .worker import STARTING, Failure, Worker
 
 _MAX_WORKERS = 4
 _MAX_BATCH = 16
@@ -67,6 +69,8 @@ class Pool:
         with self._changed:
             self._jobs.append(_Job(job, arguments, future))
             self._wake()
+        while not wait([future], 0.1).done:
+            interrupts.deliver()
         return future.result()
 
     def _wake(self) -> None:
@@ -99,7 +103,7 @@ class Pool:
     def _serve(self) -> None:
         worker: Worker | None = None
 
-        def call(job: str, *arguments: object) -> Any:
+        def attempt(job: str, *arguments: object) -> Any:
             nonlocal worker
             try:
                 if worker is None or not worker.alive:
@@ -108,8 +112,13 @@ class Pool:
                 return worker.call(job, *arguments)
             except Failure as failure:
                 return failure
-            except OSError as error:
-                return Failure(Stage("the start of a compile worker", "", ""), str(error), transient=True)
+            except Exception as error:  # Whoever waits raises it; if this thread died, they would wait for ever.
+                return Failure(STARTING, "".join(traceback.format_exception_only(error)), transient=True)
+
+        def call(job: str, *arguments: object) -> Any:
+            """A crash is blamed on its input, and remembered, only if it happens twice."""
+            result = attempt(job, *arguments)
+            return attempt(job, *arguments) if worker is not None and worker.crashed else result
 
         while True:
             self._await_work()
@@ -130,10 +139,10 @@ class Pool:
             for kernel in batch:
                 self._build([kernel], call)
             return
-        for kernel in batch:
-            kernel.deliver([kernel.symbol for kernel in batch], result)
         with self._changed:
             self.outstanding -= len(batch)
+        for kernel in batch:
+            kernel.deliver([kernel.symbol for kernel in batch], result)
 
 
 pool = Pool()

@@ -3,26 +3,39 @@
 import contextlib
 import os
 import pickle
+import re
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..config import compile_timeout
 from ..errors import CompileError
 
-# The longest that one step may take, in seconds.
-TIMEOUT = 300.0
-
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS)
+# Signs that the machine is to blame, not the input. IREE's linker needs temporary files and a process.
+_CIRCUMSTANCES = re.compile(
+    r"serialize executable|out of memory|bad_alloc|No space left|^(Memory|OS|Permission|Import|ModuleNotFound)Error",
+    re.MULTILINE,
+)
+
+# A fork in the middle of `Popen` would inherit its pipes, and `Popen` would wait for that child's exit.
+_starting = threading.Lock()
+os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)
 
 
 class Stage(NamedTuple):
     name: str
     source: str
     command: str
+
+
+STARTING = Stage("the start of a compile worker", "", "")
 
 
 class Failure(Exception):
@@ -43,7 +56,7 @@ class Failure(Exception):
                 Path(reproducer, "input.mlir").write_text(self.stage.source)
                 script = Path(reproducer, "reproduce.sh")
                 script.write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && {self.stage.command}\n')
-                message += f"\nThe IR is in {reproducer}/input.mlir. To reproduce: sh {script}"
+                message += f"\nThe IR is in {reproducer}/input.mlir. To reproduce: sh {shlex.quote(str(script))}"
                 message += f"\nwhich runs: {self.stage.command}"
         return CompileError(message, self.stage.name, reproducer, self.transient)
 
@@ -53,15 +66,17 @@ class Worker:
 
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._timed_out = False
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py")), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the user's program.
-        )
+        self._timed_out_after: int | None = None
+        self.crashed = False
+        with _starting:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("worker_main.py")), str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the user's program.
+            )
         self._exchange(sys.path)
 
     @property
@@ -71,28 +86,41 @@ class Worker:
     def call(self, job: str, *arguments: object) -> Any:
         return self._exchange((job, arguments))
 
-    def _expire(self) -> None:
-        self._timed_out = True
-        self.process.kill()
+    def _kill(self) -> None:
+        """Its linker too, which is in its process group."""
+        if self.alive:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
 
-    def _receive(self) -> tuple[str, Any]:
-        assert self.process.stdout is not None
-        timer = threading.Timer(TIMEOUT, self._expire)
+    @contextlib.contextmanager
+    def _deadline(self) -> Iterator[None]:
+        def expire() -> None:
+            self._timed_out_after = seconds
+            self._kill()
+
+        seconds = compile_timeout()
+        timer = threading.Timer(seconds, expire)
         timer.daemon = True
         timer.start()
         try:
-            return pickle.load(self.process.stdout)
+            yield
         finally:
             timer.cancel()
 
+    def _receive(self) -> tuple[str, Any]:
+        assert self.process.stdout is not None
+        with self._deadline():
+            return pickle.load(self.process.stdout)
+
     def _exchange(self, request: object) -> Any:
         assert self.process.stdin is not None
-        stage = Stage("the start of a compile worker", "", "")
+        stage = STARTING
         self._log.seek(0)
         self._log.truncate()
         try:
-            pickle.dump(request, self.process.stdin)
-            self.process.stdin.flush()
+            with self._deadline():
+                self.process.stdin.write(pickle.dumps(request))
+                self.process.stdin.flush()
             kind, content = self._receive()
             while kind == "stage":
                 stage = Stage(*content)
@@ -101,8 +129,7 @@ class Worker:
             raise self._death(stage) from None
         if kind == "failed":
             details = content or self._output()
-            # IREE's linker needs temporary files and a process, which a busy machine may refuse.
-            raise Failure(stage, details, transient="serialize executable" in details)
+            raise Failure(stage, details, transient=bool(_CIRCUMSTANCES.search(details)))
         return content
 
     def _output(self) -> str:
@@ -112,12 +139,17 @@ class Worker:
     def _death(self, stage: Stage) -> Failure:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
-        self.process.kill()
-        code = self.process.wait()
-        if self._timed_out:
-            cause = f"the compiler gave no answer for {TIMEOUT:g} s"
+        self._kill()
+        code, output = self.process.wait(), self._output()
+        for file in (self.process.stdin, self.process.stdout, self._log):
+            with contextlib.suppress(OSError):
+                file.close()  # type: ignore[union-attr]
+        if self._timed_out_after is not None:
+            cause = f"the compiler gave no answer for {self._timed_out_after} s (see EAGER_IREE_COMPILE_TIMEOUT)"
+        elif code < 0:
+            names = {member.value: member.name for member in signal.Signals}
+            cause = f"the compiler died of {names.get(-code, f'signal {-code}')}"
         else:
-            cause = (
-                f"the compiler died of {signal.Signals(-code).name}" if code < 0 else f"the compiler exited ({code})"
-            )
-        return Failure(stage, f"{cause}\n{self._output()}", transient=-code not in _CRASHES)
+            cause = f"the compiler exited ({code})"
+        self.crashed = -code in _CRASHES
+        return Failure(stage, f"{cause}\n{output}", transient=not self.crashed or bool(_CIRCUMSTANCES.search(output)))

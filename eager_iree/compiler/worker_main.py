@@ -3,8 +3,10 @@ user's `__main__`."""
 
 import ctypes
 import importlib
+import importlib.util
 import os
 import pickle
+import shlex
 import signal
 import sys
 import traceback
@@ -22,11 +24,30 @@ def _die_with(parent: int) -> None:
         sys.exit()
 
 
+def _plain_name(path: str) -> str:
+    """Another name for a path that a shell would split or expand."""
+    if shlex.quote(path) == path or sys.platform != "linux" or not os.path.exists(path):
+        return path
+    return f"/proc/{os.getpid()}/fd/{os.open(path, os.O_PATH)}"
+
+
+def _shield_linker() -> None:
+    """IREE starts its linker through a shell, without quoting the linker's path or its temporary files."""
+    if "TMPDIR" in os.environ:
+        os.environ["TMPDIR"] = _plain_name(os.environ["TMPDIR"])
+    compiler = importlib.util.find_spec("iree.compiler")
+    if compiler is not None and compiler.origin is not None:
+        linker = Path(compiler.origin).with_name("_mlir_libs") / "iree-lld"
+        if linker.exists():
+            os.environ.setdefault("IREE_LLVM_EMBEDDED_LINKER_PATH", _plain_name(str(linker)))
+
+
 def main() -> None:
     _die_with(int(sys.argv[1]))
     requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.path[:] = pickle.load(requests)
+    _shield_linker()
     package = sys.modules["eager_iree"] = types.ModuleType("eager_iree")
     package.__path__ = [str(Path(__file__).parents[1])]
     toolchain = importlib.import_module("eager_iree.compiler.toolchain")
@@ -44,8 +65,8 @@ def main() -> None:
             send("done", job(lambda *stage: send("stage", stage), *arguments))
         except toolchain.StageFailure as failure:
             send("failed", str(failure))
-        except Exception:  # Reported to the parent, which raises it with the IR at hand.
-            send("failed", traceback.format_exc())
+        except Exception as error:  # Reported to the parent, which raises it with the IR at hand.
+            send("failed", "".join(traceback.format_exception_only(error)) + traceback.format_exc())
     os._exit(0)
 
 

@@ -10,7 +10,7 @@ from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
 from ..counters import counters
 from ..torch_internals import Op
-from . import host, planned, views
+from . import host, observe, planned, views
 from .queue import queue
 from .signature import Signature, flatten
 from .wrapper import DeviceTensor, whole_tensor
@@ -39,7 +39,7 @@ _run_planned = planned.planned_handler(dispatch)
 def signature_of(op: Op) -> Signature:
     if id(op) not in _signatures:
         signature = Signature(op)
-        signature.handler = _choose_handler(signature)
+        signature.handler = observe.logged(_choose_handler(signature))
         _signatures.setdefault(id(op), signature)
     return _signatures[id(op)]
 
@@ -47,6 +47,10 @@ def signature_of(op: Op) -> Signature:
 def _choose_handler(signature: Signature) -> Any:
     op = signature.op
     name = internals.base_name(op) if op.namespace == "aten" else ""
+    if op.namespace in ("c10d", "_c10d_functional"):
+        from . import collectives  # Some builds of PyTorch have no `torch.distributed`.
+
+        return collectives.run_in_group if op.namespace == "c10d" else collectives.run_functional
     if name in _SPECIAL:
         return _SPECIAL[name]
     if name in ops.RANDOM:

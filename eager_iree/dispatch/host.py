@@ -32,8 +32,9 @@ def is_strided_cpu(tensor: torch.Tensor) -> bool:
 class Mirror:
     """Host copies of device tensors, which share memory where the originals do."""
 
-    def __init__(self, values: Any, unread: Sequence[Any] = ()) -> None:
-        """The tensors `unread` are about to be overwritten, and so need not be downloaded."""
+    def __init__(self, values: Any, written: Sequence[Any] = (), overwritten: bool = False) -> None:
+        """The tensors `written` may be resized. If they are to be `overwritten`, they need not be downloaded."""
+        unread = written if overwritten else ()
         tensors = {id(x): x for x in flatten(values) if isinstance(x, DeviceTensor)}
         self._groups: dict[Storage, list[DeviceTensor]] = {}
         for tensor in tensors.values():
@@ -49,6 +50,8 @@ class Mirror:
                 data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
             else:
                 data = read_bytes(group[0]._state[1].backend, storage, start, stop)
+            if any(tensor is x for tensor in group for x in written) and not data.untyped_storage().resizable():
+                data = data.clone()
             self._ranges[storage] = start, data
             for first, tensor in zip(starts, group):
                 layout = tensor._state[1]
@@ -81,7 +84,7 @@ class Mirror:
         def convert(value: Any) -> Any:
             if not isinstance(value, torch.Tensor) or id(value) in originals:
                 return originals.get(id(value), value)
-            if not is_strided_cpu(value):
+            if not is_strided_cpu(value) or internals.has_own_dispatch(value):
                 return value
             if value._is_zerotensor():
                 value = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
@@ -100,14 +103,14 @@ def run_on_host(
     args: Any,
     kwargs: Any,
     overwrites: bool = False,
-    on_success: Callable[[], None] = lambda: None,
+    on_success: Callable[[Any], None] = lambda results: None,
 ) -> Any:
-    """With `overwrites`, the op does not read what it writes."""
+    """With `overwrites`, the op does not read what it writes. `on_success` runs before anything changes."""
     written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved():
-        mirror = Mirror((args, kwargs), written if overwrites else ())
+        mirror = Mirror((args, kwargs), written, overwrites)
         results = signature.op(*mirror.on_host(args), **mirror.on_host(kwargs))
-        on_success()
+        on_success(results)
         mirror.write_back(written)
         return mirror.on_device(backend, results, (args, kwargs))
 
@@ -124,7 +127,7 @@ def rehearse(signature: Signature, args: Any, kwargs: Any) -> tuple[Any, tuple, 
             if not isinstance(tensor, DeviceTensor) and is_strided_cpu(tensor):
                 copies[key] = flat_span(tensor).clone().as_strided(tensor.shape, tensor.stride())
         args, kwargs = substitute((args, kwargs), lambda value: copies.get(id(value), value))
-        args, kwargs = Mirror((args, kwargs)).on_host((args, kwargs))
+        args, kwargs = Mirror((args, kwargs), list(written.values())).on_host((args, kwargs))
         return signature.op(*args, **kwargs), args, kwargs
 
 
@@ -137,7 +140,7 @@ def fall_back(
         rehearse(signature, args, kwargs)
         raise UnsupportedOpError(f"{name} cannot run on IREE: {reason}. Outside strict mode it runs in PyTorch.")
 
-    def report() -> None:
+    def report(results: Any) -> None:
         # Before anything is written back, since a filter may turn the warning into an error.
         if name not in _warned:
             message = f"{name} runs in PyTorch, not on IREE: {reason}"

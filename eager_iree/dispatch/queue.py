@@ -5,16 +5,21 @@ first.
 """
 
 import collections
+import contextlib
 import os
 import threading
 from typing import Protocol
 
+from .. import interrupts
+from .. import torch_internals as internals
 from .fusion import Region
 from .plan import Job
 from .wrapper import Poison, Storage
 
 # How far a cold run goes ahead of its compiles.
 _MAX_BACKLOG = 4096
+# Without `fuse`, an op with a result this large does not wait: if it cannot fit, the call itself raises.
+_LARGE_BYTES = 1 << 30
 
 
 class Work(Protocol):
@@ -46,6 +51,7 @@ class Queue:
     def submit(self, job: Job, fuse: bool) -> None:
         with self._lock:
             self.busy = True
+            keep = _MAX_BACKLOG if fuse or sum(storage.nbytes for storage in job.outputs) < _LARGE_BYTES else 0
             fuse = fuse and job.plan.fusable
             if self._region is not None and not (fuse and self._region.add(job)):
                 self._close_region()
@@ -55,11 +61,11 @@ class Queue:
             elif self._region is None:
                 self._region = Region(job)
             if self._backlog:
-                self._advance(_MAX_BACKLOG)
+                self._advance(keep)
 
     def finish(self) -> None:
         if self.busy:
-            with self._lock:
+            with self._lock, contextlib.nullcontext() if internals.is_unobserved() else internals.unobserved():
                 self._close_region()
                 self._advance(0)
 
@@ -74,15 +80,21 @@ class Queue:
     def _advance(self, keep: int) -> None:
         """Runs what is ready, and waits for the rest until only `keep` items are left."""
         backlog, first_error = self._backlog, None
-        while backlog and (len(backlog) > keep or backlog[0].ready()):
-            try:
-                backlog[0].run()
-            except Exception as error:  # Raised below, and again by whatever uses these results.
-                for storage in backlog[0].outputs:
-                    storage.data = Poison(error)
-                first_error = first_error or error
-            backlog.popleft()
-        self.busy = bool(backlog) or self._region is not None
+        held = interrupts.hold()
+        try:
+            while backlog and (len(backlog) > keep or backlog[0].ready()):
+                interrupts.deliver()
+                try:
+                    backlog[0].run()
+                except Exception as error:  # Raised below, and again by whatever uses these results.
+                    for storage in backlog[0].outputs:
+                        storage.data = Poison(error)
+                    first_error = first_error or error
+                backlog.popleft()
+            self.busy = bool(backlog) or self._region is not None
+        finally:
+            if held:
+                interrupts.release()
         if first_error is not None:
             raise first_error
 

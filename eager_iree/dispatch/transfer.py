@@ -15,8 +15,15 @@ _BORROW_BYTES = 1 << 14
 
 def flat_span(tensor: torch.Tensor) -> torch.Tensor:
     """The stretch of a plain tensor's storage from its first element to its last, as it lies."""
-    flat = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    return flat.set_(tensor.untyped_storage(), tensor.storage_offset(), (st.span(tensor.shape, tensor.stride()),), (1,))
+    start, nbytes = (
+        int(tensor.storage_offset()) * tensor.itemsize,
+        st.span(tensor.shape, tensor.stride()) * tensor.itemsize,
+    )
+    # A slice of the storage, since a backend that calls `numpy()` on the whole stops it from ever being resized.
+    window = tensor.untyped_storage()[start : start + nbytes]
+    if window.nbytes() < nbytes:
+        raise RuntimeError(f"a tensor of shape {list(tensor.shape)} reaches past the end of its storage")
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(window)
 
 
 def upload(backend: TorchMLIREagerBackend, flat: torch.Tensor, borrow: bool = False) -> Any:

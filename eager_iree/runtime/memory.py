@@ -94,6 +94,10 @@ class Pool:
 
     def trim(self, limit: int = 0) -> None:
         """Frees idle blocks, least recently used first, until at most `limit` bytes are idle."""
-        for free in list(self._large.values()):
+        classes = list(self._large.items())
+        # Counted afresh, since two threads that give blocks back at once can drop a list.
+        self.idle = sum(size * len(free) for size, free in classes)
+        for size, free in classes:
             while free and self.idle > limit:
-                self.idle -= free.pop().size
+                del free[-1:]
+                self.idle -= size

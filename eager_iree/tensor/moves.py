@@ -87,6 +87,8 @@ def _require_movable(tensor: torch.Tensor) -> None:
         raise EagerIREEError("a lazy module has no parameters to wrap yet: call it once first")
     if tensor.is_meta:
         raise EagerIREEError("a meta tensor has no values to wrap")
+    if internals.has_own_dispatch(tensor) and not tensor.is_nested:
+        raise EagerIREEError(f"a {type(tensor).__name__} runs its own ops, and so cannot be wrapped")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
         raise EagerIREEError(f"only dense, strided tensors can be wrapped, and this one is {kind}")

@@ -41,9 +41,10 @@ class TorchMLIRTensor(DeviceTensor):
             if not hasattr(elem, "to_host") and not isinstance(device, TorchMLIREagerBackend):
                 raise TypeError(f"TorchMLIRTensor takes a tensor or a DeviceArray, not {type(elem).__name__}")
             device = resolve_backend(device)
-            found = device.get_torch_metadata(elem, {"requires_grad": bool(requires_grad)})
-            values = device.transfer_from_device_to_torch(elem).reshape(-1)
-            elem = values.as_strided(found.size, found.strides, found.storage_offset)
+            with internals.unobserved():
+                found = device.get_torch_metadata(elem, {"requires_grad": bool(requires_grad)})
+                values = device.transfer_from_device_to_torch(elem).reshape(-1)
+                elem = values.as_strided(found.size, found.strides, found.storage_offset)
         tensor = move_tensor(elem, device)
         return tensor if requires_grad is None else tensor.requires_grad_(requires_grad)  # type: ignore[return-value]
 
@@ -69,7 +70,8 @@ class TorchMLIRTensor(DeviceTensor):
                 dense = dense.clone(memory_format=torch.contiguous_format)
         synchronize()
         array = self.backend._view(transfer.data_of(dense._state[0]), tuple(self.shape), self.dtype, 0)  # type: ignore[attr-defined]
-        return self.backend.transfer_from_torch_to_device(to_host(self)) if array is None else array
+        with internals.unobserved():
+            return self.backend.transfer_from_torch_to_device(to_host(self)) if array is None else array
 
     @property  # type: ignore[override]
     def data(self) -> torch.Tensor:
@@ -88,11 +90,13 @@ class TorchMLIRTensor(DeviceTensor):
         return to_host(self)
 
     def tolist(self) -> Any:
-        return self._read().tolist()
+        with internals.unobserved():
+            return self._read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """A copy: unlike a plain tensor's, the array does not share the tensor's memory."""
-        return self._read().requires_grad_(self.requires_grad).numpy(force=force)
+        with internals.unobserved():
+            return self._read().requires_grad_(self.requires_grad).numpy(force=force)
 
     def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
         if kwargs.get("copy") is False:
@@ -128,7 +132,9 @@ class TorchMLIRTensor(DeviceTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved as a plain tensor, which loads anywhere."""
-        return memory.stand_in(self).__reduce_ex__(protocol)
+        plain = memory.stand_in(self)
+        with internals.unobserved():
+            return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> torch.Tensor:
         twin = new_tensor(*self._state).requires_grad_(self.requires_grad)

@@ -13,7 +13,9 @@ import torch
 import eager_iree
 
 _SIZES = (1, 2, 2, 3, 3, 4, 4, 5, 8, 17, 33)
-_MAX_ELEMENTS = 20_000
+# Large enough for a launch to be shared between threads.
+_LARGE_SIZES = (7, 300, 301)
+_MAX_ELEMENTS = 200_000
 # A sum of a few hundred products of such values is exact in float32.
 _MAX_VALUE = 150
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError)
@@ -40,9 +42,17 @@ def run(lines, put=lambda tensor: tensor):
 
 
 def check(lines, device=None):
-    """Raises AssertionError unless the program does on the device what it does in eager."""
-    expected, *expected_events = run(lines)
-    actual, *events = run(lines, lambda tensor: eager_iree.wrap(tensor, device))
+    """Raises AssertionError unless the program does on the device what it does in eager.
+
+    It runs twice, since ops wait in the queue while their kernels compile, and launch at once afterwards.
+    """
+    expected = run(lines)
+    for _ in range(2):
+        _compare(run(lines, lambda tensor: eager_iree.wrap(tensor, device)), expected)
+
+
+def _compare(outcome, expected_outcome):
+    (actual, *events), (expected, *expected_events) = outcome, expected_outcome
     assert events[1] == expected_events[1], f"refused lines {events[1]}, but eager refused {expected_events[1]}"
     assert events[0] == expected_events[0], "a value read on the way differs"
     for name, reference in expected.items():
@@ -93,7 +103,7 @@ class _Writer:
         self.random, self.dtypes = random.Random(seed), dtypes
         self.pick = self.random.choice
         self.main_dtype = self.pick(dtypes)
-        self.sizes = [self.pick(_SIZES) for _ in range(3)]
+        self.sizes = _LARGE_SIZES if self.chance(0.1) else [self.pick(_SIZES) for _ in range(3)]
         self.lines, self.live, self.refused = [], {}, []
 
     def chance(self, probability):
@@ -107,6 +117,8 @@ class _Writer:
     def fresh(self, shape, dtype=None, low=-4, high=5):
         dtype = dtype or (self.main_dtype if self.chance(0.85) else self.pick(self.dtypes))
         low, high = (0, 2) if dtype == torch.bool else (max(low, 0), high) if dtype == torch.uint8 else (low, high)
+        if math.prod(shape) > _MAX_ELEMENTS:
+            shape = shape[1:]
         source = f"data({self.random.randrange(1000)}, {tuple(shape)}, {dtype}, {low}, {high})"
         return f"put({source})" if self.chance(0.85) else source
 

@@ -35,6 +35,12 @@ def test_neither_direction_shares_memory(fuse):
     assert [t[0].item() for t in (x, back, wrapped)] == [1, 2, 4]
 
 
+def test_both_sides_of_a_transfer_can_still_be_resized():
+    source, operand = torch.ones(1 << 13), torch.ones(1 << 13)
+    result = unwrap(wrap(source) + operand)
+    assert [tensor.resize_(1 << 14)[0].item() for tensor in (source, operand, result)] == [1, 1, 2]
+
+
 def test_a_leaf_stays_a_leaf_and_gradients_cross_otherwise():
     x = torch.ones(3, requires_grad=True)
     leaf = wrap(x)

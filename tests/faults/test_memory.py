@@ -1,0 +1,65 @@
+"""Buffers are freed promptly, and running out of them is survivable. `soak.py` has the long runs."""
+
+import gc
+import resource
+
+import pytest
+import torch
+
+import eager_iree
+from eager_iree import options, synchronize, wrap
+from eager_iree.runtime.devices import open_device
+
+from . import soak
+from .support import isolated
+
+
+@pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")
+def test_a_dropped_tensor_frees_its_buffer_without_the_cycle_collector(fuse):
+    def use():
+        x = wrap(torch.ones(257, 129, requires_grad=True))
+        y = (x * 2).t()[1:].tanh()
+        y.sum().backward()
+        with options(strict=False):
+            torch.fft.rfft(y.detach())
+        y.data_ptr()
+        assert pool.used > before
+
+    pool = open_device("cpu").pool
+    gc.collect()
+    gc.disable()
+    try:
+        before = pool.used
+        for _ in range(2):  # While plans are being made, and then with them.
+            use()
+            synchronize()
+            assert pool.used == before
+    finally:
+        gc.enable()
+
+
+def test_an_impossible_allocation_raises_and_the_device_still_works(fuse):
+    x = wrap(torch.ones(1))
+    for _ in range(2):
+        with pytest.raises(torch.OutOfMemoryError):
+            result = x.expand(1 << 24, 1 << 24) + 1
+            assert fuse, "without fuse, the call itself raises"
+            result[0, 0].item()
+        assert (x + 1).tolist() == [2]
+
+
+@isolated
+def test_memory_is_steady_and_idle_buffers_give_way(tmp_path):
+    soak.training(200)
+
+    x = wrap(torch.ones(1))
+    for _ in range(2):
+        assert (x.expand(100 << 20) + 1)[-1].item() == 2  # Its 400 MiB stay in the pool.
+    with open("/proc/self/statm") as file:
+        mapped = int(file.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + (40 << 20), resource.getrlimit(resource.RLIMIT_AS)[1]))
+    kept = x.expand(20 << 20) + 1
+    with pytest.raises(torch.OutOfMemoryError):
+        x.expand(200 << 20) + 1
+        eager_iree.synchronize()
+    assert kept[-1].item() == 2
