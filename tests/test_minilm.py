@@ -15,6 +15,7 @@ WORDS = "the quick brown fox jumps over a lazy dog while seven herons wait by th
 
 def test_padded_batches_equal_eager_and_a_fourth_shape_compiles_nothing(fuse):
     tokenizer, plain = transformers.AutoTokenizer.from_pretrained(NAME), transformers.AutoModel.from_pretrained(NAME)
+    exact = copy.deepcopy(plain).double()
     backend = eager_iree.EagerModeIREELinalgOnTensorsBackend("cpu")
     model, built = eager_iree.wrap(copy.deepcopy(plain), backend), []
     for lengths in [(3, 9), (19, 4, 11), (5, 6, 7, 12), (2, 8, 14, 3, 3, 17, 5), (10,)]:
@@ -22,7 +23,10 @@ def test_padded_batches_equal_eager_and_a_fourth_shape_compiles_nothing(fuse):
         eager_iree.reset_stats()
         with torch.no_grad():
             result = eager_iree.unwrap(model(**eager_iree.wrap(batch, backend)))
-            torch.testing.assert_close(dict(result), dict(plain(**batch)))
+            for ours, theirs, truth in zip(result.values(), plain(**batch).values(), exact(**batch).values()):
+                # Within float32 rounding: about as near to the float64 result as PyTorch's own is.
+                assert ours.dtype is theirs.dtype
+                assert (ours - truth).norm() < 1.5 * (theirs - truth).norm()
         built.append(eager_iree.stats().compiles + eager_iree.stats().disk_hits)
     assert built[0] > 0
     assert built[3:] == [0, 0]

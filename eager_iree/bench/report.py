@@ -104,9 +104,9 @@ def chart(path: Path, rows: Sequence[Row], series: dict[str, str], title: str) -
     figure = Figure(figsize=(8, 1.3 + len(rows) * (0.12 + 0.16 * len(series))), layout="constrained")
     axes, height = figure.subplots(), 0.8 / max(len(series), 1)
     for number, (key, label) in enumerate(series.items()):
-        found = [(i + number * height, speed_up(row, key)) for i, row in enumerate(rows) if key in row]
+        places, lengths = zip(*[(i + number * height, speed_up(row, key)) for i, row in enumerate(rows) if key in row])
         color = "#b0b7bf" if key == "inductor" else ("#7fb2e0", "#1f5fa8")[number % 2]
-        axes.bar_label(axes.barh(*zip(*found), height, label=label, color=color), fmt="%.2f", padding=2, fontsize=8)
+        axes.bar_label(axes.barh(places, lengths, height, label=label, color=color), fmt="%.2f", padding=2, fontsize=8)
     axes.set_yticks([i + 0.4 - height / 2 for i in range(len(rows))], [row["name"] for row in rows])
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.invert_yaxis()

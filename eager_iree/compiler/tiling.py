@@ -1,24 +1,23 @@
-"""How a launch is cut into workgroups. The runtime chooses the tiles; kernels read them as scalars."""
+"""How a CPU launch is cut into tiles. The runtime chooses the tiles; kernels read them as scalars."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..graph.spec import Spec
-from .codegen.constants import GPU_WORKGROUP, PANEL, THIN_ROWS, TILE_ROWS
+from .codegen.constants import PANEL, THIN_ROWS, TILE_ROWS
 
 # Starting the workers costs about 15 microseconds, so shorter work runs on the caller's thread.
 _PARALLEL_MICROSECONDS = 40
 _TILE_MICROSECONDS = 10
 _TILES_PER_THREAD = 24
 _TURNED_LINES = 128
-_MAX_GPU_GROUPS = 65535
 _SLOW_OPS = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "erf", "atan", "take"), 20)
 _SLOW_OPS |= {"div": 12, "sqrt": 16, "quotient": 200, "pow": 600, "remainder": 600}
 
 
 class Tiling(NamedTuple):
-    """`sizes` are a workgroup's extents along planes, lines and lanes (batch, m and n in a product)."""
+    """`sizes` are a tile's extents along planes, lines and lanes (batch, m and n in a product)."""
 
     sizes: tuple[int, int, int]
     groups: int
@@ -46,13 +45,8 @@ def _extents(spec: Spec, sizes: Sequence[int]) -> list[int]:
     return [math.prod(outer[:-2]), *outer[-2:]]
 
 
-def tile_for_gpu(spec: Spec, sizes: Sequence[int]) -> Tiling:
-    points = math.prod(sizes[: spec.rank - spec.ranks[-1]])
-    return Tiling((1, 1, 1), min(_ceil(points, GPU_WORKGROUP), _MAX_GPU_GROUPS))
-
-
 def tile_for_cpu(spec: Spec, sizes: Sequence[int], threads: int) -> Tiling:
-    """One workgroup means that the launch should run on the caller's thread."""
+    """One tile means that the launch should run on the caller's thread."""
     planes, lines, lanes = extents = _extents(spec, sizes)[:3]
     time = _microseconds(spec, sizes)
     if threads == 1 or time < _PARALLEL_MICROSECONDS:

@@ -28,7 +28,7 @@ class KernelPlan:
         self.call = call
         self.targets = call.slots(call.signature.targets)
         self._structure = description.results
-        self.results: list[Meta | None] = description.targets if self.targets else flatten(description.results)
+        self.results: Sequence[Meta | None] = description.targets if self.targets else flatten(description.results)
         if not call.signature.returns and not self.targets:
             self.results = []
         self.layouts = [] if self.targets else [Layout.of(call.backend, m) for m in self.results if m is not None]
@@ -49,7 +49,7 @@ class KernelPlan:
                 fresh.append(trace.store_fresh(value, meta, fresh))
             elif value is not None:
                 trace.store(value, operands[self.targets[number]])
-        self.written = {buffer.slot for buffer in buffers if buffer.writes}
+        self.written = {slot for slot, buffer in enumerate(buffers) if buffer.writes}
         self.shape = next((meta.shape for meta in self.results if meta is not None), ())
         products = count_products(fresh + buffers)
         self.leads, self.operand_count = products > 0, len(operands)

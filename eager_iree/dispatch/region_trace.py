@@ -82,8 +82,8 @@ class _Tracer:
                 held = self._held[slot]
                 trace.store(held.value, trace.load(buffer, held.meta, held.offset))
         name = " + ".join(dict.fromkeys(step.plan.call.signature.name for step in self._steps))
-        operands = [self._buffers[slot] for slot in self._inputs]
-        return Fused(Program(self._steps[0].plan.call.backend, name, operands, results, []), self._inputs + self._live)
+        buffers = [self._buffers[slot] for slot in self._inputs]
+        return Fused(Program(self._steps[0].plan.call.backend, name, buffers, results, []), self._inputs + self._live)
 
     def _operands(self, plan: KernelPlan, places: tuple[tuple[int, int], ...]) -> list[Expr]:
         """An elementwise op runs in the shape of a pending operand, if that splits its dimensions further."""

@@ -49,7 +49,7 @@ def lower(kernel: Kernel) -> Launch:
     stores = [aligned(write.place) for write in kernel.writes if write.index is None]
     leaves = [aligned(node.attr) for node in kernel.nodes if node.op in ("load", "position")]
     if product is None:
-        operands = []
+        operands: list[Place] = []
         loops = _loop_nest(kernel, stores, leaves)
     else:
         loops, operands = _product_nest(shape, rank, [product.left, product.right], stores + leaves)
@@ -60,7 +60,8 @@ def lower(kernel: Kernel) -> Launch:
         place = aligned(node.attr) if node.op in ("load", "position") else None
         builder.add(node, [kernel.resolve(arg) for arg in node.args], place)
     for write in kernel.writes:
-        value, index, mask = (v and builder.ids[kernel.resolve(v)] for v in (write.value, write.index, write.mask))
+        value = builder.ids[kernel.resolve(write.value)]
+        index, mask = (None if v is None else builder.ids[kernel.resolve(v)] for v in (write.index, write.mask))
         binding = builder.binding(write.buffer, write.value.dtype, written=True)
         access = builder.access(aligned(write.place)) if index is None else None
         builder.stores.append(Store(binding, value, access, index, mask, write.combine))

@@ -63,7 +63,7 @@ class Store(NamedTuple):
     binding: int
     value: int
     access: int | None = None
-    index: int | None = None
+    index: int | None = None  # type: ignore[assignment]
     mask: int | None = None
     combine: str | None = None
 

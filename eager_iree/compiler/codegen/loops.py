@@ -1,11 +1,12 @@
-"""Loop nests for elementwise, reduction, scan and scatter kernels."""
+"""The CPU's loop nests for elementwise, reduction, scan and scatter kernels."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from ...graph.spec import ITEM_SIZES, Store
 from .builder import Register, Registers, dot, product, unravel
 from .frame import Frame
-from .point import Point, Ramp, combine, uniform_instructions
+from .point import Point, Ramp, combine, row_stages, uniform_instructions
 from .tiles import Range, for_each_tile
 
 # A float32 sum adds this many terms per lane before it moves them into a float64 total.
@@ -18,9 +19,6 @@ def emit(frame: Frame) -> None:
     spec, b = frame.spec, frame.builder
     outer, zero = spec.ranks[0], b.const(0)
     origin = [zero] * spec.rank
-    if frame.machine.is_gpu:
-        frame.for_each_thread(frame.sizes[:outer], lambda at: _finish(Point(frame, at + origin[outer:])))
-        return
     native = frame.machine.vector_bytes // 4
     across = spec.kind in ("map", "columns")
     lanes = {"map": native, "rows": 2 * native, "columns": 2 * native, "serial": 0}[spec.kind]
@@ -59,7 +57,9 @@ def emit(frame: Frame) -> None:
 
         b.loop(*plane_range, 1, plane)
 
-    for_each_tile(frame, [product(planes), frame.sizes[line_dim], frame.sizes[outer - 1] if across else b.const(1)], tile)
+    for_each_tile(
+        frame, [product(planes), frame.sizes[line_dim], frame.sizes[outer - 1] if across else b.const(1)], tile
+    )
 
 
 class _TurnedLoads:
@@ -129,14 +129,7 @@ class _Row:
         self.spec, self.instructions = self.frame.spec, self.frame.program.instructions
         self.first_dim = self.spec.ranks[0]
         self.lanes = point.lanes if self.spec.kind == "rows" else 0
-        self.stages: list[int] = []
-        self.moving: list[bool] = []
-        for op, _, args, attr in self.instructions:
-            self.stages.append(max((self.stages[arg] for arg in args), default=0) + (op == "reduce"))
-            if op == "parameter":
-                self.moving.append(attr.op != "scalar" and not self.spec.accesses[attr.attr[-1]].per_row)
-            else:
-                self.moving.append(op != "reduce" and any(self.moving[arg] for arg in args))
+        self.stages, self.moving = row_stages(frame)
         self.stores = [s for s in self.spec.stores if s.access is None or not self.spec.accesses[s.access].per_row]
         self.stash = self._choose_stash()
 
@@ -183,10 +176,7 @@ class _Row:
         b, length, last = self.builder, self.frame.sizes[-1], self.spec.rank - 1
         ops = [self.instructions[number].attr[0] for number in numbers]
         operands = [self.instructions[number].args[0] for number in numbers]
-        wide = [
-            op == "arith.addf" and self.instructions[number].type == "f32" and self.frame.machine.has_f64
-            for op, number in zip(ops, numbers)
-        ]
+        wide = [op == "arith.addf" and self.instructions[number].type == "f32" for op, number in zip(ops, numbers)]
         block = _SUM_BLOCK * (self.lanes or 1)
 
         def widen(values: Registers) -> list[Register]:
@@ -214,7 +204,7 @@ class _Row:
                     self._first_values(numbers, point.lanes),
                 )
                 if self.lanes:
-                    partials = [b.fold_lanes(p, lambda x, y, op=op: combine(op, x, y)) for op, p in zip(ops, partials)]  # type: ignore[misc]
+                    partials = [b.fold_lanes(p, functools.partial(combine, op)) for op, p in zip(ops, partials)]
                 return [combine(op, total, part) for op, total, part in zip(ops, totals, widen(partials))]
 
             return b.loop(0, length, block, add_block, totals)

@@ -1,4 +1,4 @@
-"""The matrix product, with the kernel's elementwise tail applied to each tile as it is finished.
+"""The CPU's matrix product, with the kernel's elementwise tail applied to each tile as it is finished.
 
 The right operand is packed a panel at a time into a block that stays in the L2 cache, while the next
 block is prefetched; the left one is read where it lies. Packing gathers through any strides, which is
@@ -11,9 +11,9 @@ from .builder import Memory, Register, Registers, dot, product, unravel
 from .constants import PANEL, THIN_ROWS, TILE_ROWS
 from .frame import Frame
 from .tiles import Range, for_each_tile
-from .point import Point, from_bfloat, uniform_instructions
+from .point import Point, uniform_instructions, widen
 
-_BLOCK_BYTES = 1536  # of one column of a packed block
+_BLOCK_BYTES = 1024  # of one column of a packed block
 _BLOCK_ROWS = 85 * TILE_ROWS
 _THIN_COLUMNS = 8192
 _THIN_DEPTH = 8
@@ -21,7 +21,7 @@ _PREFETCH_EVERY = 16
 
 
 def emit(frame: Frame) -> None:
-    (_GpuProduct if frame.machine.is_gpu else _CpuProduct)(frame).emit()
+    _Product(frame).emit()
 
 
 class _Product:
@@ -35,41 +35,6 @@ class _Product:
         self.operand_dtype = loads[0].dtype
         self.result = next(i for i, found in enumerate(frame.program.instructions) if found.op == "matmul")
         self.element = frame.program.instructions[self.result].type
-
-    def widen(self, value: Register) -> Register:
-        if self.operand_dtype == "bf16":
-            return from_bfloat(value)
-        return value.cast("arith.extf", "f32") if self.operand_dtype == "f16" else value
-
-    def offset(self, access: int, dims: slice, flat: Register) -> Register:
-        """How far an operand moves for a flat index over one group of dimensions."""
-        return dot(unravel(flat, self.frame.sizes[dims]), self.frame.accesses[access][1][dims])
-
-
-class _GpuProduct(_Product):
-    def emit(self) -> None:
-        frame, b = self.frame, self.b
-
-        def element(coordinates: list[Register]) -> None:
-            point = Point(frame, coordinates)
-            starts = [start + dot(coordinates, strides) for start, strides in frame.accesses[:2]]
-
-            def step(k: Register, total: Register) -> Registers:
-                left, right = (
-                    self.widen(b.load(memory, start + self.offset(access, self.k, k)))
-                    for access, (memory, start) in enumerate(zip((self.left, self.right), starts))
-                )
-                return [b.fma(left, right, total)]
-
-            (point.known[self.result],) = b.loop(0, self.depth, 1, step, [b.const(0, self.element)])
-            point.finish(frame.spec.stores)
-
-        frame.for_each_thread(frame.sizes[: self.k.start], element)
-
-
-class _CpuProduct(_Product):
-    def __init__(self, frame: Frame) -> None:
-        super().__init__(frame)
         size = 8 if self.element == "f64" else 4
         self.lanes = frame.machine.vector_bytes // size
         # Accumulators fill three quarters of the registers.
@@ -84,6 +49,13 @@ class _CpuProduct(_Product):
         self.zero = self.b.const(0, self.element, self.lanes)
         self.left_step, self.right_step = (strides[-1] for _, strides in frame.accesses[:2])
         self.column_step = frame.accesses[1][1][self.n.stop - 1]
+
+    def widen(self, value: Register) -> Register:
+        return widen(value, self.operand_dtype)
+
+    def offset(self, access: int, dims: slice, flat: Register) -> Register:
+        """How far an operand moves for a flat index over one group of dimensions."""
+        return dot(unravel(flat, self.frame.sizes[dims]), self.frame.accesses[access][1][dims])
 
     def emit(self) -> None:
         frame, b = self.frame, self.b

@@ -19,17 +19,20 @@ def for_each_tile(frame: Frame, extents: Registers, body: Callable[[Range, Range
     """Calls `body` with a tile's range along each of three extents, slowest first."""
     b, words = frame.builder, frame.words
     first = frame.spec.geometry_length + len(frame.values)
-    sizes = [b.index(b.load(words, first + i)) for i in range(3)]
+    sizes = [frame.launch_word(i) for i in range(3)]
     shared = sizes[0] < 0
     sizes[0] = b.select(shared, b.const(0) - sizes[0], sizes[0])
     counts = [extent.ceil_div(size) for extent, size in zip(extents, sizes)]
     total, one = product(counts), b.const(1)
     me = b.define("hal.interface.workgroup.id[0] : index", "index")
     groups = b.define("hal.interface.workgroup.count[0] : index", "index")
-    (threads,) = b.branch(shared, lambda: [b.index(b.load(words, first + 3))], lambda: [one], [one])
+    (threads,) = b.branch(shared, lambda: [frame.launch_word(3)], lambda: [one], [one])
     finished = b.const(first + 3 + COUNTER_WORDS)
     # The workers' first workgroup stands for the caller's thread.
     idle = shared & me.eq(0) & (one < groups)
+
+    def count_finished() -> None:
+        b.fetch_add(words, finished, 1)
 
     def drain(turn: Register) -> None:
         owner = (me + turn) % threads
@@ -42,7 +45,7 @@ def for_each_tile(frame: Frame, extents: Registers, body: Callable[[Range, Range
         def run(tile: Register) -> Registers:
             starts = [number * size for number, size in zip(unravel(tile, counts), sizes)]
             body(*((at, (at + size).min(extent)) for at, size, extent in zip(starts, sizes, extents)))
-            b.branch(shared, lambda: [b.fetch_add(words, finished, 1)][:0])
+            b.branch(shared, count_finished)
             return claim(tile + groups)
 
         b.repeat(claim(me), lambda tile: tile < stop, run)
