@@ -129,7 +129,7 @@ class _Row:
         self.spec, self.instructions = self.frame.spec, self.frame.program.instructions
         self.first_dim = self.spec.ranks[0]
         self.lanes = point.lanes if self.spec.kind == "rows" else 0
-        self.stages, self.moving = row_stages(frame)
+        self.stages, self.moving = row_stages(self.frame)
         self.stores = [s for s in self.spec.stores if s.access is None or not self.spec.accesses[s.access].per_row]
         self.stash = self._choose_stash()
 

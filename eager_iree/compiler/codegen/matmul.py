@@ -10,8 +10,8 @@ from collections.abc import Callable
 from .builder import Memory, Register, Registers, dot, product, unravel
 from .constants import PANEL, THIN_ROWS, TILE_ROWS
 from .frame import Frame
-from .tiles import Range, for_each_tile
 from .point import Point, uniform_instructions, widen
+from .tiles import Range, for_each_tile
 
 _BLOCK_BYTES = 1024  # of one column of a packed block
 _BLOCK_ROWS = 85 * TILE_ROWS
