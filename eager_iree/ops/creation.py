@@ -15,7 +15,7 @@ from .registry import aten, rule
 _WIDE_HALF = 16
 
 rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, any_size=True)(lambda x, **_: x)
-rule(aten._conj_physical, aten.conj_physical.out, aten.conj_physical_, any_size=True)(lambda x: x)
+rule(aten._conj_physical, aten.conj_physical, any_size=True)(lambda x: x)
 rule(aten.copy, aten.copy_, any_size=True)(lambda target, source, *_: source)
 rule(aten.empty, aten.empty_like, aten.new_empty, any_size=True)(lambda *_, **__: None)
 rule(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)(lambda *_, **__: None)

@@ -24,13 +24,13 @@ borrow(
     select_scatter slice_scatter diagonal_scatter as_strided_scatter
     alias_copy as_strided_copy detach_copy diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy
     split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
-    _reshape_copy rot90 diag_embed block_diag _chunk_cat _trilinear allclose dist
+    _reshape_copy rot90 diag_embed block_diag _chunk_cat allclose dist
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
     """,
     data_dependent=True,
 )
 borrow(internals.explicit_kernel, "narrow_copy")
-for _op in (aten.softmax.int_out, aten.log_softmax.int_out):
+for _op in (aten.softmax.int_out, aten.log_softmax.int_out, aten.polygamma_.default):
     composite(_op, data_dependent=True)(internals.explicit_kernel(_op))
 
 _FOREACH = """

@@ -80,6 +80,10 @@ def _is_functional(op: Op) -> bool:
     return not internals.schema(op).is_mutable
 
 
+def _has_no_out(op: Op) -> bool:
+    return not any(argument.is_out for argument in internals.schema(op).arguments)
+
+
 @functools.cache
 def functional_form(op: Op) -> Op | None:
     """The overload that returns what `op` writes in place or to `out=`."""
@@ -88,7 +92,9 @@ def functional_form(op: Op) -> Op | None:
     name = internals.base_name(op)
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_") if name[-2:] != "__" else name
     packet, wanted = internals.sibling(op, name), _inputs(op)
-    candidates = [other for other in internals.overloads(packet) if _is_functional(other)] if packet else []
+    # The `out=` form of an op that updates its statistics is served by a form that still updates them.
+    serves = _has_no_out if name == internals.base_name(op) and not _has_no_out(op) else _is_functional
+    candidates = list(filter(serves, internals.overloads(packet))) if packet else []
     for matches in (
         lambda found: found == wanted,
         lambda found: [kind for _, kind in found] == [kind for _, kind in wanted],

@@ -58,6 +58,8 @@ def isin(elements: Operand, candidates: Operand, assume_unique: bool, invert: bo
 
 @rule(aten.histc)
 def histc(x: Expr, bins: int, low: float, high: float) -> Expr:
+    if low != high and not 0 < high - low < math.inf:
+        raise Unsupported("its range is not finite")
     x = x.widen().reshape(x.numel())
     first, last = lift(low, x.dtype), lift(high, x.dtype)
     if low == high and x.numel():

@@ -8,16 +8,32 @@ _TABLE = {
     "needs a matrix factorisation or solver": """
         cholesky cholesky_inverse cholesky_solve geqrf logdet lu lu_solve lu_unpack matrix_exp norm.nuc ormqr
         pca_lowrank pinverse qr svd svd_lowrank triangular_solve
+        linalg.cholesky linalg.cholesky_ex linalg.cond linalg.det linalg.eig linalg.eigh linalg.eigvals
+        linalg.eigvalsh linalg.householder_product linalg.inv linalg.inv_ex linalg.ldl_factor linalg.ldl_factor_ex
+        linalg.ldl_solve linalg.lstsq linalg.lstsq.grad_oriented linalg.lu linalg.lu_factor linalg.lu_factor_ex
+        linalg.lu_solve linalg.matrix_rank linalg.matrix_rank.hermitian linalg.pinv linalg.pinv.hermitian
+        linalg.pinv.singular linalg.qr linalg.slogdet linalg.solve linalg.solve_ex linalg.solve_triangular
+        linalg.svd linalg.svdvals linalg.tensorinv linalg.tensorsolve
     """,
     "makes complex numbers": "cdouble cfloat chalf complex polar",
     "takes or makes a sparse tensor": "sparse.mm.reduce sparse.sampled_addmm to_sparse",
+    "is a custom op outside ATen": """
+        nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
+    """,
+    "has no rule": "hash_tensor histogramdd",
+    "needs a factorisation for spectral and nuclear norms": """
+        linalg.matrix_norm? linalg.norm? linalg.norm.subgradients_at_zero?
+    """,
+    "needs an inverse for negative powers": "linalg.matrix_power?",
 }
 
-REASONS = {item: reason for reason, items in _TABLE.items() for item in items.split()}
+# An item is an entry's name, or `name@column` if it holds in that column only. It ends in `?` if only some
+# samples fall back, so that the verdict depends on the sample limit.
+REASONS = {item.removesuffix("?"): reason for reason, items in _TABLE.items() for item in items.split()}
+_PARTLY = {item[:-1] for items in _TABLE.values() for item in items.split() if item.endswith("?")}
 
 
 def reason_for(name, column):
-    """An item of the table is an entry's name, or `name@column` if it holds for that column only."""
     return REASONS.get(name) or REASONS.get(f"{name}@{column}")
 
 
@@ -26,4 +42,6 @@ def surprise(name, column, status, note):
     listed = reason_for(name, column) is not None
     if status in ("wrong", "crash") or (status == "fallback" and not listed):
         return f"{name} [{column}] {status}: {note}"
-    return f"{name} [{column}] runs on IREE, but is listed as a fallback" if status == "iree" and listed else None
+    if status == "iree" and listed and not {name, f"{name}@{column}"} & _PARTLY:
+        return f"{name} [{column}] runs on IREE, but is listed as a fallback"
+    return None
