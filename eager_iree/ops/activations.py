@@ -74,7 +74,7 @@ def hardtanh(x: Expr, low: Operand, high: Operand) -> Expr:
 
 @elementwise(aten.hardtanh_backward, operands=2)
 def hardtanh_backward(grad: Expr, x: Expr, low: Operand, high: Operand) -> Expr:
-    return where((x <= low) | (x >= high), 0, grad)
+    return where((x > low) & (x < high), grad, 0)
 
 
 elementwise(aten.hardsigmoid)(lambda x: (x + 3).clamp(0, 6) / 6)
@@ -133,7 +133,7 @@ def elu_backward(grad: Expr, alpha: Operand, scale: Operand, input_scale: Operan
     grad, x = promoted(grad, x)
     floor = lift(alpha, x.dtype) * scale
     slope = x + floor if is_result else (x * input_scale).exp() * floor
-    return grad * where(x <= 0, slope * input_scale, scale)
+    return grad * where(x > 0, scale, slope * input_scale)
 
 
 @elementwise(aten.softplus)

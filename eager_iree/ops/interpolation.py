@@ -112,14 +112,11 @@ def _pick(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *setting
 
 def _pick_nearest(x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
     """PyTorch has one kernel for small or channels-last images, and one for the rest."""
-    order = (0, *range(2, x.ndim), 1)
     last = x.ndim > 3 and x.shape[1] > 3 and x.op == "load"
-    last = last and x.permute(*order).attr.strides == st.significant(*_dense([x.shape[d] for d in order]))
+    if last:
+        moved = x.movedim(1, -1)
+        last = moved.attr.strides == st.significant(moved.shape, st.dense(moved.shape))
     return _pick(_nearest_by_sizes if last or (x.ndim == 4 and sum(counts) <= 128) else _nearest, x, counts, *settings)
-
-
-def _dense(shape: Sequence[int]) -> tuple[st.Shape, st.Shape]:
-    return tuple(shape), st.dense(shape)
 
 
 _EXACT = functools.partial(_nearest, shift=0.5)
