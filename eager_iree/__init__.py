@@ -1,5 +1,8 @@
 """Run unmodified PyTorch code eagerly on IREE devices."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .backends.base import TensorMetaData, TorchMLIREagerBackend
 from .backends.iree import EagerModeIREELinalgOnTensorsBackend
 from .backends.reference import RefBackend
@@ -9,6 +12,15 @@ from .errors import CompileError, DeviceUnavailableError, EagerIREEError, Fallba
 from .runtime.devices import IREE_DEVICE_MAP
 from .tensor.moves import unwrap, wrap
 from .tensor.subclass import TorchMLIRTensor
+from .tools.interpose import enable
+from .tools.lockstep import lockstep
+
+if TYPE_CHECKING:
+    from .tools.whole.explanation import explain
+    from .tools.whole.module import compile_module
+
+# These need Dynamo and torch-mlir, which take seconds to import.
+_LAZY = {"compile_module": ".tools.whole.module", "explain": ".tools.whole.explanation"}
 
 __all__ = [
     "IREE_DEVICE_MAP",
@@ -22,6 +34,10 @@ __all__ = [
     "TorchMLIREagerBackend",
     "TorchMLIRTensor",
     "UnsupportedOpError",
+    "compile_module",
+    "enable",
+    "explain",
+    "lockstep",
     "options",
     "reset_stats",
     "stats",
@@ -29,3 +45,13 @@ __all__ = [
     "unwrap",
     "wrap",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -34,8 +34,10 @@ def torch_dtype(array: np.ndarray) -> torch.dtype:
 
 def from_torch(tensor: torch.Tensor) -> np.ndarray:
     """A copy of a plain tensor, bfloat16 included."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().copy().view(_as_numpy(tensor.dtype)).reshape(tensor.shape)
+    # Copied before `numpy()`, which would stop the original's storage from ever being resized.
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+    return flat.view(torch.uint8).numpy().view(_as_numpy(tensor.dtype)).reshape(tensor.shape)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:

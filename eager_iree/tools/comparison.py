@@ -1,0 +1,82 @@
+"""Decides whether a device's result differs from PyTorch's by more than rounding explains."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
+# Kernels flush denormals to zero.
+_DENORMAL = {torch.float64: 1e-300, torch.float32: 1e-36, torch.float16: 1e-7, torch.bfloat16: 1e-36}
+
+
+class Difference(NamedTuple):
+    """`error` is the largest absolute one among the wrong elements; `rtol` and `atol` were in force."""
+
+    error: float
+    summary: str
+    rtol: float = 0.0
+    atol: float = 0.0
+
+
+def _typical_size(values: torch.Tensor) -> float:
+    """A median, since attention masks fill tensors with the largest numbers there are."""
+    sizes = values.abs()
+    sizes = sizes[(sizes > 0) & (sizes < 1e30)]
+    return sizes.median().item() if sizes.numel() else 0.0
+
+
+def compare(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    rtol: float | None,
+    atol: float | None,
+    neighbours: Callable[[], Iterator[torch.Tensor]],
+) -> Difference | None:
+    """`neighbours` gives PyTorch's results for inputs that are a few roundings away.
+
+    Without tolerances, an element is also right if it is as near as those are: a sum that cancels has no
+    correct digits in PyTorch either.
+    """
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (actual, expected))
+        return Difference(math.inf, f"the result is {found}, not {wanted}")
+    if expected.is_complex():
+        return None  # Kernels do not compute in complex numbers: PyTorch did.
+    if expected.dtype not in _RTOL:
+        wrong = actual != expected
+        if expected.is_floating_point():
+            wrong &= ~(actual.isnan() & expected.isnan())
+        return _describe(actual, expected, wrong, 0.0, 0.0)
+    by_default = rtol is None and atol is None
+    got, want = actual.double(), expected.double()
+    rtol = _RTOL[expected.dtype] if rtol is None else rtol
+    wrong = ~torch.isclose(got, want, rtol, atol or 0.0, equal_nan=True)
+    if atol is None and wrong.any():
+        atol = _RTOL[expected.dtype] * _typical_size(want) + _DENORMAL[expected.dtype]
+        wrong = ~torch.isclose(got, want, rtol, atol, equal_nan=True)
+    if by_default and wrong.any():
+        for other in neighbours():
+            spread = (other.double() - want).abs().nan_to_num(0.0, 0.0)
+            wrong &= ~((got - want).abs() <= 2 * spread)
+            if not wrong.any():
+                break
+    return _describe(actual, expected, wrong, rtol, atol or 0.0)
+
+
+def _describe(
+    actual: torch.Tensor, expected: torch.Tensor, wrong: torch.Tensor, rtol: float, atol: float
+) -> Difference | None:
+    if not wrong.any():
+        return None
+    errors = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
+    if not expected.is_floating_point():
+        errors = errors.clamp(min=1)  # Large integers that differ can be equal as floats.
+    errors = errors.where(wrong, -1)
+    at = tuple(int(i) for i in torch.unravel_index(errors.argmax(), errors.shape)) if errors.dim() else ()
+    summary = (
+        f"{int(wrong.sum())} of {wrong.numel()} elements differ, by up to {errors[at].item():.3g}: "
+        f"{actual[at].item():.9g} at {list(at)}, where PyTorch has {expected[at].item():.9g}"
+    )
+    return Difference(errors[at].item(), summary, rtol, atol)

@@ -1,0 +1,147 @@
+"""`run`: an unmodified script on an IREE device, and a report of where its time went."""
+
+import collections
+import contextlib
+import os
+import runpy
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..compiler.build import Build
+from ..config import options
+from ..control import synchronize
+from ..counters import counters
+from ..dispatch import observe
+from ..errors import EagerIREEError
+from .interpose import OpCall, enable, watch
+from .lockstep import lockstep
+from .source_lines import user_line
+
+_ROWS = 15
+_INTERRUPTED = 130
+
+
+def run_script(path: str, args: Sequence[str]) -> int:
+    """Runs a script as `python path args...` would, and gives its exit status."""
+    argv, search_path = sys.argv, list(sys.path)
+    sys.argv = [path, *args]
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        runpy.run_path(path, run_name="__main__")
+        return 0
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return int(stop.code or 0)
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException as error:  # Shown as the interpreter shows it, from the script's own frame on.
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename != path:
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+    finally:
+        sys.argv, sys.path[:] = argv, search_path
+
+
+class Profile:
+    """A watcher. An op's time is that of its own kernels, whenever they ran, and its time on the host."""
+
+    def __init__(self) -> None:
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._host: dict[str, float] = collections.defaultdict(float)
+        self._kernels: dict[str, float] = collections.defaultdict(float)
+        self._in_kernels = 0.0
+        self._fallbacks: dict[tuple[str, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self._start, self._waited = time.perf_counter(), Build.waited_seconds
+
+    def add_kernel(self, name: str, seconds: float) -> None:
+        self._kernels[name] += seconds
+        self._in_kernels += seconds
+
+    def _host_clock(self) -> float:
+        return time.perf_counter() - self._in_kernels - Build.waited_seconds
+
+    def __call__(self, call: OpCall, run: Callable[[], Any]) -> Any:
+        name, before, start = str(call.op), dict(counters.fallbacks), self._host_clock()
+        try:
+            return run()
+        finally:
+            self._host[name] += self._host_clock() - start
+            self._calls[name] += 1
+            for op, count in counters.fallbacks.items():
+                if count > before.get(op, 0):
+                    self._fallbacks[op, counters.fallback_reasons[op]][user_line()] += count - before.get(op, 0)
+
+    def _times(self) -> list[str]:
+        names = sorted({*self._host, *self._kernels}, key=lambda name: -self._host[name] - self._kernels[name])
+        groups = [(name, [name]) for name in names[:_ROWS]]
+        groups += [(f"{len(names) - _ROWS} others", names[_ROWS:])] if len(names) > _ROWS else []
+        width = max([len("time by op") - 2, *(len(label) for label, _ in groups)])
+        lines = [f"{'time by op':<{width + 2}} {'calls':>9} {'kernels, ms':>12} {'host, ms':>10}"]
+        for label, group in groups:
+            calls, kernels, host = (sum(t[name] for name in group) for t in (self._calls, self._kernels, self._host))
+            lines.append(f"  {label:<{width}} {calls:>9,} {kernels * 1e3:>12,.1f} {host * 1e3:>10,.1f}")
+        return lines
+
+    def __str__(self) -> str:
+        # Other threads' ops, and a failed compile that `synchronize` meets, pass no watcher.
+        places = {key: lines.copy() for key, lines in self._fallbacks.items()}
+        for op, count in counters.fallbacks.items():
+            unseen = count - sum(found.total() for (name, _), found in places.items() if name == op)
+            if unseen > 0:
+                places.setdefault((op, counters.fallback_reasons[op]), collections.Counter())["an unknown line"] = (
+                    unseen
+                )
+        lines = [
+            f"eager_iree: {self._calls.total():,} ops and {counters.launches:,} launches "
+            f"in {time.perf_counter() - self._start:.1f} s",
+            *self._times(),
+            f"compiles: {counters.compiles:,} kernels built, {counters.disk_hits:,} from the disk cache, "
+            f"{Build.waited_seconds - self._waited:.1f} s of waiting",
+            f"fallbacks: {sum(found.total() for found in places.values()):,}",
+        ]
+        for (op, reason), found in places.items():
+            lines += [f"  {op}: {reason}", *(f"    {count:,} from {line}" for line, count in found.most_common())]
+        return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def _everywhere(**switches: bool) -> Iterator[None]:
+    """Turns options on in this thread, and in the threads and processes that the script starts."""
+    chosen = {name: True for name, on in switches.items() if on}
+    with contextlib.ExitStack() as stack:
+        for variable in (f"EAGER_IREE_{name.upper()}" for name in chosen):
+            if variable in os.environ:
+                stack.callback(os.environ.__setitem__, variable, os.environ[variable])
+            else:
+                stack.callback(os.environ.pop, variable, None)
+            os.environ[variable] = "1"
+        stack.enter_context(options(**chosen))
+        yield
+
+
+def run_on_device(path: str, args: Sequence[str], device: str | None, fuse: bool, strict: bool, check: bool) -> int:
+    """Gives the script's exit status, after printing the report on stderr."""
+    profile, process = Profile(), os.getpid()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_everywhere(fuse=fuse, strict=strict))
+        stack.enter_context(enable(device))
+        stack.enter_context(watch(profile))
+        report = stack.enter_context(lockstep()) if check else None
+        observe.timers.append(profile.add_kernel)
+        stack.callback(observe.timers.remove, profile.add_kernel)
+        status = run_script(path, args)
+        try:
+            if status != _INTERRUPTED:
+                synchronize()
+        except (EagerIREEError, IndexError) as error:  # From a deferred op whose result the script never read.
+            traceback.print_exception(error, limit=0)
+            status = status or 1
+    if os.getpid() == process:
+        sys.stdout.flush()
+        print(f"\n{profile}" + (f"\n{report}" if report else ""), file=sys.stderr)
+    return status

@@ -1,0 +1,50 @@
+"""Calls the `main` of an ordinary IREE module on the eager backend's arrays."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+from ...runtime.array import Array
+from ...runtime.device import Device, Queue, keep_forever
+from ...runtime.memory import Block
+
+
+@functools.cache
+def _thread_pool(threads: int, process: int) -> Queue:
+    """A forked child gets its own, since it inherits no threads."""
+    rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+    return keep_forever(Queue(rt._binding.create_hal_driver("local-task"), rt.HalDriver.create_default_device))
+
+
+class LoadedModule:
+    def __init__(self, device: Device, module: bytes) -> None:
+        self._device, self._module = device, module
+        self._loaded: dict[Queue, tuple[rt.VmContext, rt.VmModule]] = {}
+
+    def __call__(self, arguments: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Array]:
+        """The results, of these dtypes, may share memory with the arguments and with each other."""
+        device, threads = self._device, torch.get_num_threads()
+        queue = device.queue if device.target.is_gpu or threads == 1 else _thread_pool(threads, os.getpid())
+        inputs, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(dtypes))
+        for argument in arguments:
+            if isinstance(argument, Array):
+                inputs.push_ref(argument._buffer_view)
+            else:
+                (inputs.push_float if isinstance(argument, float) else inputs.push_int)(argument)
+        with device.activate():
+            if queue not in self._loaded:
+                self._loaded[queue] = queue.load(self._module)
+            context, module = self._loaded[queue]
+            context.invoke(module.lookup_function("main"), inputs, results)
+        return [self._array(results.get_as_object(i, rt.HalBufferView), dtype) for i, dtype in enumerate(dtypes)]
+
+    def _array(self, view: rt.HalBufferView, dtype: torch.dtype) -> Array:
+        array = Array(self._device, Block(view.get_buffer()), tuple(view.shape), dtype)
+        if array.nbytes and not self._device.target.is_gpu:
+            array.block.host = view.map().asarray([array.nbytes], np.dtype(np.uint8))
+        return array
