@@ -84,15 +84,15 @@ elementwise(aten.hardswish)(lambda x: x * (x + 3).clamp(0, 6) / 6)
 
 @elementwise(aten.hardswish_backward, operands=2)
 def hardswish_backward(grad: Expr, x: Expr) -> Expr:
-    return where(x <= -3, 0, where(x < 3, grad * (x / 3 + 0.5), grad))
+    return where(x <= -3, 0, where(x >= 3, grad, grad * (x / 3 + 0.5)))
 
 
 @rule(aten.hardshrink_backward, aten.softshrink_backward, dynamic=True, any_size=True)
 def shrink_backward(grad: Expr, x: Expr, limit: Operand) -> Expr:
-    return where(x.abs() <= lift(limit, x.dtype), 0, grad)
+    return where(x.abs() > lift(limit, x.dtype), grad, 0)
 
 
-rule(aten.hardshrink, dynamic=True, any_size=True)(lambda x, limit: shrink_backward(x, x, limit))
+rule(aten.hardshrink, dynamic=True, any_size=True)(lambda x, limit: where(x.abs() <= lift(limit, x.dtype), 0, x))
 
 
 @elementwise(aten.softshrink)

@@ -10,14 +10,14 @@ from .context import check, result, writable
 from .indexing import checked
 from .reductions import vector_norm
 from .registry import aten, rule
+from .scatter import summed_at
 
 SUM, MEAN, MAX = range(3)
 
 
 def _bag_of_each(offsets: Expr, length: int) -> Expr:
     """The number of the last offset that is not beyond each position, as a column."""
-    starts = full((length,), 0, torch.int64).copy()
-    starts.put([offsets], 1, (offsets >= 0) & (offsets < length), "sum", serial=[0])
+    starts = summed_at((length,), [offsets], full((), 1, torch.int64), [0], (offsets >= 0) & (offsets < length))
     return (starts.scan("cumsum", 0) - 1).realize().reshape(length, 1)
 
 

@@ -16,17 +16,17 @@ from .taps import Taps, gather_along, spread_along
 
 
 class Axis(NamedTuple):
-    """`size` inputs become `count` outputs, each of which is `scale` inputs wide."""
+    """`size` inputs become `length` outputs, each of which is `scale` inputs wide."""
 
     size: int
-    count: int
+    length: int
     scale: float
     corners: bool
     dtype: torch.dtype
 
     @property
     def outputs(self) -> Expr:
-        return arange(self.count, 1, 2).to(self.dtype)
+        return arange(self.length, 1, 2).to(self.dtype)
 
     @property
     def sources(self) -> Expr:
@@ -52,15 +52,15 @@ def _nearest(axis: Axis, shift: float = 0.0) -> Taps:
 
 def _nearest_by_sizes(axis: Axis) -> Taps:
     """Some of PyTorch's kernels ignore the given factor when the size stays or doubles."""
-    simple = axis.count in (axis.size, 2 * axis.size)
-    return _nearest(axis._replace(scale=axis.size / axis.count if simple else axis.scale, dtype=torch.float32))
+    simple = axis.length in (axis.size, 2 * axis.size)
+    return _nearest(axis._replace(scale=axis.size / axis.length if simple else axis.scale, dtype=torch.float32))
 
 
 def _linear(axis: Axis) -> Taps:
-    source = (axis._replace(scale=1.0) if axis.size == axis.count else axis).sources.maximum(0)
+    source = (axis._replace(scale=1.0) if axis.size == axis.length else axis).sources.maximum(0)
     first, tap = source.to(torch.int64).minimum(axis.size - 1), arange(2, 0, 2)
     part = (source - first.to(axis.dtype)).clamp(0, 1)
-    second = first if axis.size == axis.count else (first + 1).minimum(axis.size - 1)
+    second = first if axis.size == axis.length else (first + 1).minimum(axis.size - 1)
     return Taps(where(tap.eq(0), first, second), where(tap.eq(0), 1 - part, part))
 
 
@@ -78,7 +78,7 @@ def _cubic(axis: Axis) -> Taps:
 
 
 def _antialiased(radius: int, kernel: Callable[[Expr], Expr], axis: Axis) -> Taps:
-    if axis.size == axis.count:
+    if axis.size == axis.length:
         return _nearest(axis._replace(scale=1.0))
     stretch = max(axis.scale, 1.0)
     centre, support = (axis.outputs + 0.5) * axis.scale, radius * stretch
@@ -106,7 +106,7 @@ def _resize_backward(taps: Callable[[Axis], Taps], grad: Expr, counts: Any, shap
 def _pick(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
     at = [arange(size, dim, x.ndim) for dim, size in enumerate(x.shape[:2])]
     for dim, axis in enumerate(_axes(x.shape[2:], counts, settings, x.dtype), 2):
-        at.append(taps(axis).index.realize().reshape(axis.count, *[1] * (x.ndim - dim - 1)))
+        at.append(taps(axis).place.realize().reshape(axis.length, *[1] * (x.ndim - dim - 1)))
     return x.take(*at)
 
 

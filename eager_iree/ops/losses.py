@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from ..graph.expr import Expr, const, full, grid, where
+from ..graph.expr import Expr, const, grid, where
 from .context import check
 from .elementary import log1p, sigmoid, softplus
 from .indexing import checked
 from .registry import aten, rule
+from .scatter import summed_at
 
 NONE, MEAN, SUM = range(3)
 
@@ -160,8 +161,7 @@ def _label_margins(x: Expr, target: Expr) -> tuple[Expr, Expr]:
     check((target < -1) | (target >= x.shape[1]), "a target is out of range")
     row, column = grid(x.shape)
     listed = column < where(target < 0, column, x.shape[1]).min(1)
-    counts = full(x.shape, 0, x.widen().dtype).copy()
-    counts.put([row, target], 1, listed, "sum", serial=[1])
+    counts = summed_at(x.shape, [row, target], const(1, x.dtype), [1], listed)
     excess = 1 - x.unsqueeze(2) + x.unsqueeze(1)
     return where((counts.unsqueeze(2) > 0) & counts.unsqueeze(1).eq(0) & (excess > 0), excess, 0), counts
 

@@ -139,7 +139,8 @@ def batch_norm_without_statistics(x: Expr, weight: Any, bias: Any, *rest: Any) -
 
 @rule(aten._native_batch_norm_legit_no_training, any_size=True)
 def batch_norm_without_training(*args: Any) -> Any:
-    return batch_norm(*args[:5], False, *args[5:])
+    x, weight, bias, mean, variance, momentum, eps = args
+    return batch_norm(x, weight, bias, mean, variance, False, momentum, eps)
 
 
 @rule(aten.native_batch_norm_backward, any_size=True)
@@ -157,7 +158,8 @@ def batch_norm_backward(grad: Expr, x: Expr, *rest: Any) -> Any:
 
 @rule(aten._batch_norm_with_update.default, any_size=True)
 def batch_norm_with_update(*args: Any) -> Any:
-    return *batch_norm(*args[:5], True, *args[5:]), None
+    x, weight, bias, mean, variance, momentum, eps = args
+    return *batch_norm(x, weight, bias, mean, variance, True, momentum, eps), None
 
 
 @rule(aten._batch_norm_no_update, any_size=True)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ..graph.expr import Expr, arange, full, grid, where
 from .context import check, result
 from .indexing import checked
 from .registry import aten, rule
+from .scatter import summed_at
 from .taps import Taps, gather_along, spread_along
 from .windows import per_dimension, windows
 
@@ -40,10 +41,8 @@ def _best_of(patches: Expr, places: Sequence[Expr], sizes: st.Shape) -> tuple[Ex
 def max_pool_backward(rank: int, grad: Expr, x: Expr, *settings: Any) -> Expr:
     planes, area = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
     grad, indices = grad.widen().reshape(planes, -1), settings[-1].reshape(planes, -1)
-    total = full((planes, area), 0, grad.dtype).copy()
     inside = (indices >= 0) & (indices < area)
-    total.put([grid(grad.shape)[0], indices], grad, inside, "sum", serial=[1])
-    return total
+    return summed_at((planes, area), [grid(grad.shape)[0], indices], grad, [1], inside)
 
 
 def _best_at(x: Expr, places: Sequence[Expr]) -> tuple[Expr, Expr]:
@@ -91,21 +90,22 @@ def max_unpool(rank: int, x: Expr, indices: Expr, *_: Any) -> Expr:
 
 
 def _window_sizes(
-    sizes: st.Shape, counts: st.Shape, kernel: Any, stride: Any, padding: Any, with_padding: bool, divisor: int | None
+    sizes: st.Shape, counts: st.Shape, geometry: Any, with_padding: bool, divisor: int | None
 ) -> Expr | int:
     if divisor is not None:
         return divisor
     lengths = []
-    for window, size, width, step, margin in zip(grid(counts), sizes, kernel, stride, padding):
+    for window, size, width, step, margin in zip(grid(counts), sizes, *geometry):
         start, reach = window * step - margin, margin if with_padding else 0
         lengths.append((start + width).minimum(size + reach) - start.maximum(-reach))
     return functools.reduce(Expr.__mul__, lengths).to(torch.int32).realize()
 
 
 def average_pool(rank: int, x: Expr, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any) -> Expr:
-    geometry, counts = [per_dimension(v, rank) for v in (kernel, stride or kernel, padding)], result().shape[-rank:]
-    total = windows(x, counts, *geometry, [1] * rank).sum(range(x.ndim, x.ndim + rank))  # type: ignore[call-arg]
-    sizes = full(counts, _window_sizes(x.shape[-rank:], counts, *geometry, *divisor), torch.int32)
+    kernel, stride, padding = geometry = [per_dimension(v, rank) for v in (kernel, stride or kernel, padding)]
+    counts = result().shape[-rank:]
+    total = windows(x, counts, kernel, stride, padding, [1] * rank).sum(range(x.ndim, x.ndim + rank))
+    sizes = full(counts, _window_sizes(x.shape[-rank:], counts, geometry, *divisor), torch.int32)
     sizes = sizes.reshape(*counts, *[1] * rank)
     return total / sizes if x.is_float else where(sizes.eq(-1), -total, total.quotient(where(sizes.eq(-1), 1, sizes)))
 
@@ -114,7 +114,7 @@ def average_pool_backward(
     rank: int, grad: Expr, x: Expr, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any
 ) -> Expr:
     geometry = [per_dimension(v, rank) for v in (kernel, stride or kernel, padding)]
-    sizes = _window_sizes(x.shape[-rank:], grad.shape[-rank:], *geometry, *divisor)
+    sizes = _window_sizes(x.shape[-rank:], grad.shape[-rank:], geometry, *divisor)
     grad = grad / sizes if grad.is_float else grad.quotient(sizes)
     for dim, width, step, margin in zip(range(x.ndim - rank, x.ndim), *geometry):
         tap, window = grid((width, grad.shape[dim]))
@@ -148,7 +148,7 @@ def adaptive_average_pool_backward(rank: int, grad: Expr, x: Expr) -> Expr:
     return grad
 
 
-for _name, _function in {
+_RULES: dict[str, Callable[..., Any]] = {
     "max_pool{}d_with_indices": max_pool,
     "max_pool{}d_with_indices_backward": max_pool_backward,
     "adaptive_max_pool{}d": adaptive_max_pool,
@@ -160,9 +160,10 @@ for _name, _function in {
     "avg_pool{}d_backward": average_pool_backward,
     "_adaptive_avg_pool{}d": adaptive_average_pool,
     "_adaptive_avg_pool{}d_backward": adaptive_average_pool_backward,
-}.items():
+}
+for _name, _function in _RULES.items():
     for _rank in (2, 3):
-        rule(getattr(aten, _name.format(_rank)))(functools.partial(_function, _rank))  # type: ignore[arg-type]
+        rule(getattr(aten, _name.format(_rank)))(functools.partial(_function, _rank))
 # These two reach the dispatcher only in their out= forms.
 rule(aten.adaptive_avg_pool2d.out)(functools.partial(adaptive_average_pool, 2))
 rule(aten.adaptive_avg_pool3d.out)(functools.partial(adaptive_average_pool, 3))

@@ -14,15 +14,16 @@ import torch
 from ..graph.expr import Expr, arange, concatenate, const, full, grid, where
 from .interpolation import cubic_kernel
 from .registry import aten, rule
+from .scatter import summed_at
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
 
 
 class _Axis(NamedTuple):
-    """`index` is negative outside the input; `slope` is the derivative of `weight` by the grid's value."""
+    """`source` is negative outside the input; `slope` is the derivative of `weight` by the grid's value."""
 
-    index: Expr
+    source: Expr
     weight: Expr
     slope: Expr
 
@@ -63,8 +64,8 @@ def _axis(value: Expr, size: int, dim: int, mode: int, padding: int, corners: bo
         else:
             upper, part = arange(2, dim, value.ndim).eq(1), place - place.floor()
             at, weight, slope = place.floor() + upper, where(upper, part, 1 - part), where(upper, slope, -slope)
-    index = where((at >= 0) & (at < size), at, -1).to(torch.int64)
-    return _Axis(index.realize(), weight.realize(), slope * scale)
+    source = where((at >= 0) & (at < size), at, -1).to(torch.int64)
+    return _Axis(source.realize(), weight.realize(), slope * scale)
 
 
 def _axes(x: Expr, points: Expr, *settings: Any) -> list[_Axis]:
@@ -80,8 +81,8 @@ def _product(factors: Sequence[Expr]) -> Expr:
 
 def _places(x: Expr, axes: Sequence[_Axis]) -> tuple[list[Expr], Expr]:
     """Indices into `x` that are all in range, and which of them count."""
-    inside = functools.reduce(operator.and_, (axis.index >= 0 for axis in axes))
-    return [*grid(x.shape + (1,))[:2], *(axis.index.maximum(0) for axis in axes)], inside
+    inside = functools.reduce(operator.and_, (axis.source >= 0 for axis in axes))
+    return [*grid(x.shape + (1,))[:2], *(axis.source.maximum(0) for axis in axes)], inside
 
 
 @rule(aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback)
@@ -96,8 +97,7 @@ def grid_sample_backward(grad: Expr, x: Expr, points: Expr, *settings: Any) -> A
     axes, taps = _axes(x, points, *settings[:3]), range(3, x.ndim + 1)
     at, inside = _places(x, axes)
     grad = grad.reshape(*x.shape[:2], math.prod(grad.shape[2:]), *[1] * len(axes)).widen()
-    total = full(x.shape, 0, grad.dtype).copy()
-    total.put(at, grad * _product([axis.weight for axis in axes]), inside, "sum", serial=[2, *taps])
+    total = summed_at(x.shape, at, grad * _product([axis.weight for axis in axes]), [2, *taps], inside)
     pull = (where(inside, x.take(*at), 0) * grad).sum(1).realize()
     slopes = [_product([other.slope if other is axis else other.weight for other in axes]) for axis in axes[::-1]]
     return total, concatenate([(pull * slope).sum(taps) for slope in slopes], -1)

@@ -5,13 +5,14 @@ They are applied one dimension after another, and from small tables, so that all
 
 from typing import NamedTuple
 
-from ..graph.expr import Expr, full, grid, where
+from ..graph.expr import Expr, grid, where
+from .scatter import summed_at
 
 
 class Taps(NamedTuple):
-    """Tables of shape (tap, output). A negative index marks an unused tap; no weight means one."""
+    """Tables of shape (tap, output). A negative place marks an unused tap; no weight means one."""
 
-    index: Expr
+    place: Expr
     weight: Expr | None = None
 
 
@@ -22,18 +23,16 @@ def _placed(table: Expr, dim: int, rank: int) -> Expr:
 
 
 def gather_along(x: Expr, dim: int, taps: Taps) -> Expr:
-    index, at = _placed(taps.index, dim, x.ndim), grid(x.shape)
-    at[dim] = index.maximum(0)
+    place, at = _placed(taps.place, dim, x.ndim), grid(x.shape)
+    at[dim] = place.maximum(0)
     values = x.take(*at).widen()
     values = values if taps.weight is None else values * _placed(taps.weight, dim, x.ndim)
-    return where(index < 0, 0, values).sum(0).squeeze(0)
+    return where(place < 0, 0, values).sum(0).squeeze(0)
 
 
 def spread_along(grad: Expr, dim: int, taps: Taps, size: int) -> Expr:
     """The transpose of `gather_along`, onto `size` inputs."""
-    index, at, grad = _placed(taps.index, dim, grad.ndim), grid(grad.shape), grad.widen()
-    at[dim] = index
-    total = full((*grad.shape[:dim], size, *grad.shape[dim + 1 :]), 0, grad.dtype).copy()
+    place, at, grad = _placed(taps.place, dim, grad.ndim), grid(grad.shape), grad.widen()
+    at[dim] = place
     values = grad if taps.weight is None else grad * _placed(taps.weight, dim, grad.ndim)
-    total.put(at, values, index >= 0, "sum", serial=[0, dim + 1])
-    return total
+    return summed_at((*grad.shape[:dim], size, *grad.shape[dim + 1 :]), at, values, [0, dim + 1], place >= 0)

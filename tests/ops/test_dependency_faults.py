@@ -35,7 +35,7 @@ def test_bad_indices_raise_pytorchs_error_and_write_nothing(fuse, name):
         with pytest.raises((IndexError, RuntimeError)) as expected:
             INDEXING[name](plain.clone(), index)
         x = eager_iree.wrap(plain)
-        with pytest.raises(expected.type, match="out of (bounds|range)"):
+        with pytest.raises(expected.type, match=r"out of (bounds|range)"):
             eager_iree.unwrap(INDEXING[name](x, eager_iree.wrap(index)))
         assert torch.equal(eager_iree.unwrap(x), plain)
 

@@ -58,3 +58,27 @@ def test_values_out_of_range_raise_pytorchs_error(call):
     with pytest.raises(expected.type) as actual:
         eager_iree.unwrap(call(*eager_iree.wrap(plain)))
     assert str(actual.value) == str(expected.value)
+
+
+EMPTY = {
+    "avg_pool": lambda x: functional.avg_pool2d(x, 2),
+    "adaptive_max_pool": lambda x: functional.adaptive_max_pool2d(x, 3),
+    "adaptive_avg_pool": lambda x: functional.adaptive_avg_pool2d(x, 3),
+    "interpolate": lambda x: functional.interpolate(x, (3, 5), mode="bilinear"),
+    "grid_sample": lambda x: functional.grid_sample(x, x[..., :2], align_corners=True),
+    "huber_loss": lambda x: functional.huber_loss(x, x * 2),
+    "mse_loss": lambda x: functional.mse_loss(x, x * 2),
+    "group_norm": lambda x: functional.group_norm(x, 2),
+    "cdist": lambda x: torch.cdist(x.permute(1, 2, 3, 0), x.permute(1, 2, 3, 0), 1),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY)
+def test_an_empty_batch(name):
+    assert_matches_eager(with_gradients(EMPTY[name]), torch.ones(0, 2, 4, 4))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag_without_indices(mode):
+    bags = with_gradients(lambda table, ids, at: functional.embedding_bag(ids, table, at, mode=mode))
+    assert_matches_eager(bags, torch.randn(5, 3), torch.zeros(0, dtype=torch.int64), torch.tensor([0, 0]))
