@@ -1,5 +1,6 @@
 """A device tensor's memory as PyTorch storage: for addresses, `torch.save` and pickling."""
 
+import multiprocessing.context
 import weakref
 from typing import Any
 
@@ -81,5 +82,9 @@ def stand_in(tensor: DeviceTensor) -> torch.Tensor:
         internals.set_lazy_flags(plain, *layout.lazy)
     if isinstance(tensor, torch.nn.Parameter):
         plain = torch.nn.Parameter(plain, tensor.requires_grad)
+    # A child that is being spawned gets the storage's file descriptor, which must stay open until it starts.
+    child = multiprocessing.context.get_spawning_popen()
+    if child is not None:
+        vars(child).setdefault("eager_iree_storages", []).append(storage)
     vars(plain).update(own_attributes(tensor))
     return plain.requires_grad_(tensor.requires_grad)
