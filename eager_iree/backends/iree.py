@@ -39,7 +39,10 @@ class Kernel:
 
 def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy()
+    start = flat.storage_offset() * flat.itemsize
+    # `numpy()` would stop the tensor's own storage from ever being resized, so it is given a slice of it.
+    window = flat.untyped_storage()[start : start + flat.nbytes]
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(window).numpy()
 
 
 class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):

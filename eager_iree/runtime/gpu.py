@@ -4,7 +4,9 @@ import atexit
 import contextlib
 import ctypes
 import os
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import iree.runtime as rt
 import numpy as np
@@ -12,7 +14,7 @@ import torch
 
 from ..compiler import gpu_launch
 from ..compiler.target import Gpu, gpu_target
-from ..errors import DeviceUnavailableError
+from ..errors import CompileError, DeviceUnavailableError
 from ..graph.spec import Number, Spec
 from .array import Array
 from .device import Device, Launcher, Queue, keep_forever, scalar_packer
@@ -52,11 +54,22 @@ def claim_driver(name: str) -> None:
 
 
 class _GpuBlock(Block):
-    __slots__ = ("mapping",)
+    __slots__ = ("activate", "mapping")
+    # A module's names may be gone when the last blocks are freed, at exit.
+    _process, _exiting = _Process, staticmethod(sys.is_finalizing)
+    _leak, _pointer = ctypes.pythonapi.Py_IncRef, ctypes.py_object
 
-    def __del__(self, process: type[_Process] = _Process) -> None:
-        if process.inherited_driver:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self.buffer, self.ref, getattr(self, "mapping", None))))
+    def __init__(self, buffer: rt.HalBuffer, activate: Activate) -> None:
+        super().__init__(buffer)
+        self.activate = activate
+        self.mapping: Any = None
+
+    def __del__(self) -> None:
+        if self._process.inherited_driver or self._exiting():
+            self._leak(self._pointer((self.buffer, self.ref, self.mapping)))
+            return
+        with self.activate():
+            del self.mapping, self.ref, self.buffer
 
 
 class GpuDevice(Device):
@@ -81,7 +94,7 @@ class GpuDevice(Device):
     def _allocate(self, memory_type: int, usage: int, nbytes: int) -> _GpuBlock:
         try:
             with self.activate():
-                return _GpuBlock(self.hal.allocator.allocate_buffer(memory_type, usage, nbytes))
+                return _GpuBlock(self.hal.allocator.allocate_buffer(memory_type, usage, nbytes), self._activate)
         except RuntimeError as error:
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise MemoryError from error
@@ -142,7 +155,10 @@ class GpuDevice(Device):
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
         with self.activate():
-            record = self.queue.function(module, f"record_{symbol}")
+            try:
+                record = self.queue.function(module, f"record_{symbol}")
+            except (RuntimeError, ValueError) as error:
+                raise CompileError(f"the driver of {self.name!r} rejected the kernel: {error}", "loading") from error
         dispatches = []
         for words, groups in gpu_launch.dispatches(spec, scalars, self.gpu):
             packed = np.frombuffer(scalar_packer(spec).pack(*words), np.uint8)

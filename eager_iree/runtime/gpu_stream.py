@@ -97,10 +97,12 @@ class GpuStream:
 
     def _retire(self) -> None:
         finished = self._semaphore.query()
-        while self._running and self._running[0].number <= finished:
-            for block in self._running.popleft().staging:
-                self._staged_bytes -= block.size
-                block.home(block)
+        # A batch may be the last owner of buffers, which are freed with it.
+        with self._activate():
+            while self._running and self._running[0].number <= finished:
+                for block in self._running.popleft().staging:
+                    self._staged_bytes -= block.size
+                    block.home(block)
 
     def _wait(self, number: int) -> None:
         self.waits += 1

@@ -29,13 +29,14 @@ class _Case(NamedTuple):
 
 
 def _row_sums() -> _Case:
+    """Each sum is added to its result, so a row that two workgroups both take shows too."""
     spec = Spec(
         "rows",
         (3, 2),
         (Binding("f32", False), Binding("f32", True)),
         (Access("unit", False), Access("fixed", True)),
         (Node("load", "f32", (), (0, 0)), Node("sum", "f32", (0,))),
-        (Store(1, 1, 1),),
+        (Store(1, 1, 1, combine="sum"),),
     )
     values = np.arange(_ROWS * _LENGTH, dtype=np.float32)
     scalars: list[Number] = [1, 1, _ROWS, 1, _LENGTH, *(0, 0, 0, _LENGTH, 0, 1), *(0, 0, 0, 1, 0, 0)]

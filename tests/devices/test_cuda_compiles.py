@@ -13,7 +13,7 @@ from eager_iree.compiler.build import Build
 from eager_iree.compiler.target import Gpu, gpu_target
 from eager_iree.runtime.cuda_info import architecture_for
 
-from .workloads import WORKLOADS
+from .workloads import SMALL_WORKLOADS, minilm
 
 
 def other_types(put):
@@ -33,7 +33,7 @@ def specs():
 
     backend.compile = record
     for fuse in False, True:
-        for workload in [*WORKLOADS, other_types]:
+        for workload in [minilm, *SMALL_WORKLOADS, other_types]:
             with eager_iree.options(strict=True, fuse=fuse), contextlib.suppress(pytest.skip.Exception):
                 eager_iree.unwrap(workload(lambda value: eager_iree.wrap(value, backend)))
     return found

@@ -1,13 +1,15 @@
+import copy
+
 import pytest
 import torch
 
 import eager_iree
 from tests.semantics.runner import CASES, check_case
 
-from .workloads import WORKLOADS, load_minilm
+from .workloads import SMALL_WORKLOADS, load_minilm
 
 
-@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.__name__)
+@pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.__name__)
 def test_model_equals_eager(gpu, fuse, workload):
     check_case(workload, gpu)
     assert eager_iree.stats().launches > 50
@@ -19,8 +21,10 @@ def test_semantic_case_agrees_with_eager(gpu, fuse, name):
 
 
 @torch.no_grad()
-def test_a_warm_forward_moves_only_inputs_outputs_and_flags(gpu, fuse):
+def test_minilm_is_as_exact_as_eager_and_moves_only_inputs_outputs_and_flags(gpu, fuse):
     model, inputs = load_minilm()
+    eager = model(**inputs).last_hidden_state
+    exact = copy.deepcopy(model).double()(**inputs).last_hidden_state
     eager_iree.wrap(model, gpu)
 
     def forward():
@@ -29,6 +33,9 @@ def test_a_warm_forward_moves_only_inputs_outputs_and_flags(gpu, fuse):
     forward()
     eager_iree.reset_stats()
     output, stats = forward(), eager_iree.stats()
+    # Six layers of float32 rounding take eager itself about 1e-5 from the exact result.
+    assert (output - exact).norm() <= 2 * (eager - exact).norm()
+    print('ERR',(output-exact).norm(),(eager-exact).norm(),(output-exact).abs().max(),(eager-exact).abs().max(),stats.bytes_to_host - output.nbytes,stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()))
     # Three embeddings each check their indices, and the model asks whether its mask hides anything.
     assert 0 <= stats.bytes_to_host - output.nbytes <= 32
     assert 0 <= stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()) <= 32

@@ -59,4 +59,4 @@ def transformer_training(put):
     return _train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), *data)
 
 
-WORKLOADS = [minilm, gpt2_generation, mlp_training, transformer_training]
+SMALL_WORKLOADS = [gpt2_generation, mlp_training, transformer_training]
