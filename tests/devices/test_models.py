@@ -35,7 +35,6 @@ def test_minilm_is_as_exact_as_eager_and_moves_only_inputs_outputs_and_flags(gpu
     output, stats = forward(), eager_iree.stats()
     # Six layers of float32 rounding take eager itself about 1e-5 from the exact result.
     assert (output - exact).norm() <= 2 * (eager - exact).norm()
-    print('ERR',(output-exact).norm(),(eager-exact).norm(),(output-exact).abs().max(),(eager-exact).abs().max(),stats.bytes_to_host - output.nbytes,stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()))
     # Three embeddings each check their indices, and the model asks whether its mask hides anything.
     assert 0 <= stats.bytes_to_host - output.nbytes <= 32
     assert 0 <= stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()) <= 32
