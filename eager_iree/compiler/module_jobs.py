@@ -15,7 +15,8 @@ from .target import Target
 _TO_BACKEND = "torchdynamo-export-to-torch-backend-pipeline"
 _LOWERINGS = {"linalg": toolchain.TO_LINALG, "tosa": "torch-backend-to-tosa-backend-pipeline"}
 _INPUT_TYPES = {"linalg": "tm_tensor", "tosa": "tosa"}
-_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-opt-level=O2")
+# No higher optimization level: its fusions overflow the stack in a transformer with dynamic sizes.
+_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-stack-allocation-limit=65536")
 _LARGEST_SHOWN = 16
 # Otherwise they become views, whose lowering is wrong for some dynamic sizes.
 _ALWAYS_LEGAL = ("aten.flatten.using_ints", "aten.unflatten.int")

@@ -72,7 +72,7 @@ def test_a_training_script_prints_the_same_losses(script):
     assert done.returncode == 0, done.stderr
     expected = [float(line) for line in plain.stdout.split()]
     assert len(expected) == 9 and [float(line) for line in done.stdout.split()] == pytest.approx(expected, rel=1e-5)
-    assert re.search(r"aten\.addmm\.default +18 ", done.stderr) or "others" in done.stderr
+    assert re.search(r"time by op +calls.*\n  aten\.\S+ +\d+ +[\d.,]+ +[\d.,]+\n", done.stderr)
     assert "fallbacks: 0" in done.stderr and re.search(r"compiles: \d+ kernels built, \d+ from", done.stderr)
 
 
@@ -135,7 +135,7 @@ def test_the_cache_commands_and_the_debug_log(tmp_path, monkeypatch, capsys):
     done = run_python(
         """
         import sys, torch, eager_iree
-        heavy = [name for name in ("torch._dynamo", "torch_mlir", "iree.compiler", "iree.runtime") if name in sys.modules]
+        heavy = {"torch._dynamo", "torch_mlir", "iree.compiler", "iree.runtime"} & set(sys.modules)
         assert not heavy, heavy
         (eager_iree.wrap(torch.ones(2, 3)) * 2).tolist()
         """,

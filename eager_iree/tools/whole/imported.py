@@ -54,6 +54,10 @@ def _is_one_of(node: fx.Node, ops: Iterable[Any]) -> bool:
     return node.target in ops or getattr(node.target, "overloadpacket", None) in ops
 
 
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and not any(x in str(op) for x in _MAY_DRAW)
+
+
 class ImportedGraph:
     """`source` has a function `main`. Its arguments are the inputs at `passed`, and then the `draws`. Its
     results are the tensors among the outputs, and then a count for each of `faults`. The module is used up."""
@@ -91,9 +95,8 @@ class ImportedGraph:
                 drawn.meta["val"] = value_of(node)
                 node.replace_all_uses_with(drawn)
                 graph.erase_node(node)
-            elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                if not any(word in str(node.target) for word in _MAY_DRAW):
-                    raise self._unimportable(node, "the numbers that it draws depend on values in the graph")
+            elif _is_random(node.target):
+                raise self._unimportable(node, "the numbers that it draws depend on values in the graph")
         return draws
 
     def _unimportable(self, node: Any, reason: object) -> CompileError:
