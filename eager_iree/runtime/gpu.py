@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import ctypes
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,22 +53,19 @@ def claim_driver(name: str) -> None:
 
 
 class _GpuBlock(Block):
-    __slots__ = ("activate", "mapping")
-    # A module's names may be gone when the last blocks are freed, at exit.
-    _process, _exiting = _Process, staticmethod(sys.is_finalizing)
-    _leak, _pointer = ctypes.pythonapi.Py_IncRef, ctypes.py_object
+    """It leaves its buffer for the device to free. A finalizer may run where the driver must not be called:
+    outside the device's context, in a forked child, or at exit."""
 
-    def __init__(self, buffer: rt.HalBuffer, activate: Activate) -> None:
+    __slots__ = ("mapping", "unused")
+
+    def __init__(self, buffer: rt.HalBuffer, unused: list[Any]) -> None:
         super().__init__(buffer)
-        self.activate = activate
+        self.unused = unused
         self.mapping: Any = None
 
     def __del__(self) -> None:
-        if self._process.inherited_driver or self._exiting():
-            self._leak(self._pointer((self.buffer, self.ref, self.mapping)))
-            return
-        with self.activate():
-            del self.mapping, self.ref, self.buffer
+        # The block stays whole: its array, collected in the same cycle, may yet return it to the pool.
+        self.unused.append((self.buffer, self.ref, self.mapping))
 
 
 class GpuDevice(Device):
@@ -79,6 +75,7 @@ class GpuDevice(Device):
         super().__init__()
         self.name, self.description, self.queue, self.gpu, self._activate = name, description, queue, gpu, activate
         self.target = gpu_target(name.partition(":")[0], gpu)
+        self._unused: list[Any] = keep_forever([])
         self._staging = Pool(self._create_staging)
         test = SelfTest(self)
         with activate():
@@ -94,7 +91,8 @@ class GpuDevice(Device):
     def _allocate(self, memory_type: int, usage: int, nbytes: int) -> _GpuBlock:
         try:
             with self.activate():
-                return _GpuBlock(self.hal.allocator.allocate_buffer(memory_type, usage, nbytes), self._activate)
+                self._unused.clear()
+                return _GpuBlock(self.hal.allocator.allocate_buffer(memory_type, usage, nbytes), self._unused)
         except RuntimeError as error:
             if any(sign in str(error) for sign in _OUT_OF_MEMORY):
                 raise MemoryError from error
@@ -176,3 +174,5 @@ class GpuDevice(Device):
     def synchronize(self) -> None:
         if not _Process.inherited_driver:
             self.stream.finish()
+            with self._activate():
+                self._unused.clear()

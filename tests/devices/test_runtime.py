@@ -1,5 +1,6 @@
 """Transfers, ordering, and moves between devices."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -46,6 +47,14 @@ def test_queued_launches_keep_their_own_scalars(gpu):
     x = wrap(torch.ones(5), gpu)
     results = [x * float(i) for i in range(300)]
     assert [result[0].item() for result in results] == list(range(300))
+
+
+def test_blocks_that_were_freed_in_a_cycle_can_be_used_again(gpu):
+    cycle = [wrap(torch.ones(777), gpu)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert (wrap(torch.ones(777), gpu) + 1)[0].item() == 2
 
 
 def test_threads_share_a_device(gpu):
