@@ -11,17 +11,13 @@ from ..backends.base import TorchMLIREagerBackend
 from ..counters import counters
 from ..torch_internals import Op
 from . import host, observe, planned, views
+from .expansions import CORRECTED
 from .queue import queue
+from .reading import to_host
 from .signature import Signature, flatten
 from .wrapper import DeviceTensor, whole_tensor
 
 aten = torch.ops.aten
-# Arguments, by position, that PyTorch reads straight from host memory, on a GPU too.
-HOST_ARGUMENTS = {
-    aten.tensor_split.tensor_indices_or_sections: 1,
-    aten._pack_padded_sequence.default: 1,
-    aten._pad_packed_sequence.default: 1,
-}
 
 _signatures: dict[int, Signature] = {}
 
@@ -56,9 +52,8 @@ def _choose_handler(signature: Signature) -> Any:
     if name in ops.RANDOM:
         return _draw
     expand = internals.implicit_kernel(op)
-    if op in HOST_ARGUMENTS:
-        kernel = expand or internals.explicit_kernel(op)
-        return lambda _, args, kwargs, backend: with_host_arguments(op, kernel, *args, **kwargs)
+    if op in CORRECTED:
+        return lambda _, args, kwargs, backend: CORRECTED[op](*args, **kwargs)
     if expand is not None and not signature.rules:
         aliases = any(argument.alias_info is not None for argument in internals.schema(op).arguments)
         if aliases and not internals.tracks_its_views(op):
@@ -84,14 +79,6 @@ def _expand_aliasing(expand: Callable[..., Any]) -> Any:
     return run
 
 
-def with_host_arguments(op: Op, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    position = HOST_ARGUMENTS[op]
-    if isinstance(args[position], DeviceTensor):
-        counters.host_reads += 1
-        args = (*args[:position], to_host(args[position]), *args[position + 1 :])
-    return kernel(*args, **kwargs)
-
-
 def _run_on_lists(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
     """PyTorch leaves it to the kernels of `_foreach_` ops to mark their tensors as modified."""
     results = _run_planned(signature, args, kwargs, backend)
@@ -113,13 +100,6 @@ def _draw(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], bac
     results = host.run_on_host(signature, backend, args, kwargs, overwrites=name in ops.RANDOM_FILLS)
     counters.random_draws[signature.name] += 1
     return results
-
-
-def to_host(tensor: DeviceTensor) -> torch.Tensor:
-    """A plain tensor with the same values and strides."""
-    queue.finish()
-    with internals.unobserved():
-        return host.Mirror(tensor).on_host(tensor)
 
 
 def _read(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import torch_internals as internals
-from ..dispatch.dispatcher import HOST_ARGUMENTS, with_host_arguments
+from ..dispatch.expansions import CORRECTED
 from ..dispatch.wrapper import DeviceTensor
 
 _SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
@@ -53,8 +53,8 @@ def install() -> torch.library.Library:
         library.impl(_SHALLOW_COPY, _may_share_data, key)
     # Autograd expands these before `__torch_dispatch__` can see them.
     library.impl(_SET_TO_WINDOW, _set_to_window, "AutogradCPU")
-    for op in HOST_ARGUMENTS:
+    for op, kernel in CORRECTED.items():
         if internals.implicit_kernel(op) is not None:
-            library.impl(op, functools.partial(with_host_arguments, op, internals.definition(op)), "AutogradCPU")
+            library.impl(op, kernel, "AutogradCPU")
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_copies(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
     return library

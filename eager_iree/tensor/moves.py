@@ -12,8 +12,8 @@ from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
 from ..dispatch import transfer
-from ..dispatch.dispatcher import to_host
 from ..dispatch.operators import as_weight
+from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
 from ..graph import strides as st

@@ -15,8 +15,9 @@ from ..backends.iree import resolve_backend
 from ..control import synchronize
 from ..counters import counters
 from ..dispatch import transfer
-from ..dispatch.dispatcher import dispatch, to_host
+from ..dispatch.dispatcher import dispatch
 from ..dispatch.operators import add_shortcuts
+from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor, new_tensor, rebind, whole_tensor
 from ..errors import EagerIREEError
 from ..graph import dtypes

@@ -59,7 +59,8 @@ class Saboteur:
 def call_source(function, directory):
     """A script that calls a function of a test module on a path."""
     name = f"getattr({function.__name__}, '__wrapped__', {function.__name__})"
-    return f"import pathlib; from {function.__module__} import {function.__name__}; {name}(pathlib.Path({str(directory)!r}))"
+    imports = f"import pathlib; from {function.__module__} import {function.__name__}"
+    return f"{imports}; {name}(pathlib.Path({str(directory)!r}))"
 
 
 def isolated(test):

@@ -34,6 +34,7 @@ BAD_CALLS = {
     "negative_size": lambda x, n: x.new_zeros(-1),
     "negative_resize": lambda x, n: x.resize_(-1),
     "cat_shapes": lambda x, n: torch.cat([x, x.t()]),
+    "cat_into_operand": lambda x, n: torch.cat([x, x], out=x),
     "empty_maximum": lambda x, n: x[:0].max(),
     "select": lambda x, n: x[2],
     "index": lambda x, n: x[n[1]],

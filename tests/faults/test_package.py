@@ -43,10 +43,10 @@ def test_importing_changes_nothing(tmp_path):
 
         def state():
             spaces = torch, torch.Tensor, torch.nn.Module, torch.nn.functional, torch.utils.dlpack
-            kernels = [sorted(torch._C._dispatch_get_registrations_for_dispatch_key(k)) for k in ("CPU", "AutogradCPU", "Python")]
+            registered = torch._C._dispatch_get_registrations_for_dispatch_key
             return {
                 "names": [{k: id(v) for k, v in vars(space).items() if type(v) is not type(os)} for space in spaces],
-                "kernels": kernels,
+                "kernels": [sorted(registered(key)) for key in ("CPU", "AutogradCPU", "Python")],
                 "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
                 "torch": (torch.get_rng_state().tolist(), torch.get_num_threads(), torch.get_default_dtype()),
                 "python": (list(warnings.filters), list(logging.root.handlers), signal.getsignal(signal.SIGINT)),
@@ -54,11 +54,12 @@ def test_importing_changes_nothing(tmp_path):
             }
 
         before, started = state(), []
-        sys.addaudithook(lambda event, _: event.startswith(("subprocess", "os.fork", "os.posix_spawn", "os.system")) and started.append(event))
+        starts = "subprocess", "os.fork", "os.posix_spawn", "os.system"
+        sys.addaudithook(lambda event, _: event.startswith(starts) and started.append(event))
         import eager_iree
 
-        after = state()
-        assert not [name for name in before if before[name] != after[name]], [n for n in before if before[n] != after[n]]
+        changed = [name for name, value in state().items() if value != before[name]]
+        assert not changed, changed
         assert not started and not {"iree", "torch_mlir", "torch._dynamo"} & set(sys.modules)
         assert type(torch.ones(2) + 1) is torch.Tensor and eager_iree.stats().ops == 0
     """

@@ -108,3 +108,19 @@ def test_ops_that_read_lengths_or_make_other_layouts():
 
     with options(strict=False):
         check_case(case)
+
+
+@pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")
+def test_a_fallback_fills_and_resizes_out():
+    def case(put):
+        x, ranks, spectrum = put(torch.ones(2, 2)), put(torch.full((3,), 9)), put(torch.zeros(1, dtype=torch.cfloat))
+        torch.linalg.matrix_rank(x, out=ranks[0])
+        torch.linalg.matrix_rank(x, atol=put(torch.tensor(5.0)), out=ranks[1])
+        with torch.inference_mode():
+            torch.linalg.matrix_rank(x, hermitian=True, out=ranks[2])
+        with pytest.warns(UserWarning, match="resized"):
+            torch.fft.rfft(x, out=spectrum)
+        return ranks, spectrum
+
+    with options(strict=False):
+        check_case(case)

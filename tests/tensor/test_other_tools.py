@@ -33,15 +33,17 @@ def test_a_checkpoint_loads_without_this_package(tmp_path):
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "own": list(model.parameters())}
         torch.save(state, tmp_path / "state.pt")
     torch.save(model, tmp_path / "module.pt")
+    momentum = optimizer.state[model[0].weight]["exp_avg"]
     run_python(f"""
         import sys
         import torch
         sys.modules["eager_iree"] = sys.modules["iree"] = None
-        state, module = torch.load({str(tmp_path / "state.pt")!r}), torch.load({str(tmp_path / "module.pt")!r}, weights_only=False)
+        state = torch.load({str(tmp_path / "state.pt")!r})
+        module = torch.load({str(tmp_path / "module.pt")!r}, weights_only=False)
         first, second = state["model"].values()
         assert type(first) is torch.Tensor and first.data_ptr() == second.data_ptr()
         assert first.tolist() == module[0].weight.tolist() == {model[0].weight.tolist()}
-        assert state["optimizer"]["state"][0]["exp_avg"].tolist() == {optimizer.state[model[0].weight]["exp_avg"].tolist()}
+        assert state["optimizer"]["state"][0]["exp_avg"].tolist() == {momentum.tolist()}
         assert type(state["own"][0]) is torch.nn.Parameter and module[0].weight is module[1].weight
     """)
 

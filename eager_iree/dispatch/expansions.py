@@ -1,0 +1,53 @@
+"""Ops whose C++ definition goes wrong on a device tensor, with what to run instead.
+
+Each treats plain tensors as PyTorch does, since `tensor.guards` puts it on their way too.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import torch_internals as internals
+from ..counters import counters
+from ..torch_internals import Op
+from .reading import to_host
+from .wrapper import DeviceTensor
+
+aten = torch.ops.aten
+
+
+def _with_sizes_on_host(op: Op, data: torch.Tensor, sizes: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch reads `sizes` straight from host memory, on a GPU too."""
+    if isinstance(sizes, DeviceTensor):
+        counters.host_reads += 1
+        sizes = to_host(sizes)
+    kernel: Any = internals.implicit_kernel(op) or internals.explicit_kernel(op)
+    return kernel(data, sizes, *args, **kwargs)
+
+
+def _rank_into(op: Op, functional: Op, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """For a tensor subclass, PyTorch computes the rank and then leaves `out` unwritten."""
+    on_device = any(isinstance(x, DeviceTensor) for x in (*args, out, *kwargs.values()))
+    if not on_device or not torch.can_cast(torch.int64, out.dtype):
+        return internals.definition(op)(*args, out=out, **kwargs)
+    rank = functional(*args, **kwargs)
+    return out.resize_(rank.shape).copy_(rank)
+
+
+_READING_SIZES = (
+    aten.tensor_split.tensor_indices_or_sections,
+    aten._pack_padded_sequence.default,
+    aten._pad_packed_sequence.default,
+)
+_rank = aten.linalg_matrix_rank
+_RANKS = {
+    _rank.out: _rank.default,
+    _rank.out_tol_tensor: _rank.tol_tensor,
+    _rank.atol_rtol_float_out: _rank.atol_rtol_float,
+    _rank.atol_rtol_tensor_out: _rank.atol_rtol_tensor,
+}
+
+CORRECTED: dict[Op, Callable[..., Any]] = {op: functools.partial(_with_sizes_on_host, op) for op in _READING_SIZES}
+CORRECTED |= {op: functools.partial(_rank_into, op, functional) for op, functional in _RANKS.items()}
