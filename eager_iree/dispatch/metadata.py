@@ -5,7 +5,8 @@ once per plan, with blank stand-ins that are kept tiny:
 
 - an op that does not care about sizes gets a miniature, with its sizes renamed to 2, 3, 4, ...;
 - any other op gets stand-ins of the real size if that is small, or if operands may overlap;
-- otherwise fake tensors give the metadata, and a miniature checks the dtypes.
+- otherwise fake tensors give the metadata, and a miniature checks the dtypes. Where shrinking breaks
+  the call and its dtypes are unusual, it gets stand-ins of the real size after all.
 
 If PyTorch objects, the call is repeated on copies of the real operands for the true verdict.
 """
@@ -164,6 +165,12 @@ def _from_miniature(call: Call, numbers: Sequence[Any]) -> Description:
     return Description(substitute(found.results, restore), targets)
 
 
+def _has_usual_dtypes(call: Call) -> bool:
+    """Whether the operands are of one float dtype, apart from int64 indices."""
+    first, *rest = [operand.layout.dtype for operand in call.operands] or [torch.float32]
+    return first.is_floating_point and set(rest) <= {first, torch.int64}
+
+
 def _from_fakes(call: Call, numbers: Sequence[Any]) -> Description:
     try:
         with warnings.catch_warnings():
@@ -173,6 +180,8 @@ def _from_fakes(call: Call, numbers: Sequence[Any]) -> Description:
         # Shrinking breaks many calls, but never by their dtypes.
         if _ABOUT_DTYPES.search(str(error)):
             raise
+        if not _has_usual_dtypes(call):
+            return _probe(call, numbers, lambda value: _real_size(call, value))
     with internals.fake_tensors():
         metas = [operand.layout.meta for operand in call.operands]
         fakes = [torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device="cpu") for m in metas]

@@ -36,7 +36,7 @@ def test_metadata_as_for_large_operands(monkeypatch):
     planned.plans.clear()
     layers = "pixel_shuffle pad.reflect conv2d max_pool2d avg_pool2d unfold".split()
     names = "put histc linalg.cross constant_pad_nd linspace".split() + [f"nn.functional.{name}" for name in layers]
-    assert not surprises(names, "float32", 4, FORMS)
+    assert not surprises(names, "float32", 4, (*FORMS, "misfits"))
     planned.plans.clear()
 
 
