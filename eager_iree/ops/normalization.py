@@ -92,7 +92,13 @@ def _grouped(x: Expr | None, *shape: int) -> Any:
     return None if x is None else x.reshape(*shape)
 
 
-@rule(aten.native_group_norm)
+def _is_packed(x: torch.Tensor, *_: Any) -> bool:
+    """PyTorch's group norm refuses other layouts, although its meta kernel does not."""
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    return any(x.is_contiguous(memory_format=layout) for layout in formats)
+
+
+@rule(aten.native_group_norm, when=_is_packed)
 def group_norm(x: Expr, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
     each = channels // groups
     normal, mean, scale, _ = _normalize(x.reshape(batch, groups, each, area), (2, 3), eps)

@@ -1,6 +1,7 @@
 """Pooling, and its gradients."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from ..graph import strides as st
 from ..graph.expr import Expr, arange, full, grid, where
 from .context import check, result
 from .indexing import checked
-from .registry import aten, rule
+from .registry import aten, composite, rule
 from .scatter import summed_at
 from .taps import Taps, gather_along, spread_along
 from .windows import per_dimension, windows
@@ -87,6 +88,19 @@ def max_unpool(rank: int, x: Expr, indices: Expr, *_: Any) -> Expr:
     spread = full((planes, area), 0, x.dtype).copy()
     spread.put([grid(x.shape)[0], indices], x, serial=[1])
     return spread
+
+
+def _has_channels_last(x: torch.Tensor, *_: Any) -> bool:
+    if x.ndim != 4 or x.is_contiguous():
+        return False
+    order = (1, 3, 2, 0)
+    return x.stride(1) > 0 and all(x.stride(a) * x.shape[a] <= x.stride(b) for a, b in itertools.pairwise(order))
+
+
+# The CPU kernel keeps this layout, and the meta kernel does not.
+@composite(aten.max_unpool2d, data_dependent=True, when=_has_channels_last)
+def max_unpool_channels_last(x: torch.Tensor, indices: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    return aten.max_unpool2d(x.contiguous(), indices, size).contiguous(memory_format=torch.channels_last)
 
 
 def _window_sizes(
