@@ -143,6 +143,9 @@ class _Assignments(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+internals.hide_from_dynamo(_Ops.__torch_dispatch__)
+
+
 @contextlib.contextmanager
 def enable(device: Device = None) -> Iterator[None]:
     """Inside, this thread's new tensors and modules are made on an IREE device, and all its ops run there.

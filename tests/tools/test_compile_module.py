@@ -12,7 +12,7 @@ import eager_iree
 from eager_iree import CompileError, TorchMLIRTensor, compile_module, unwrap, wrap
 from tests.tools.support import mlp, run_command
 
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
 
 
 def modules_built():
@@ -159,3 +159,20 @@ def test_a_small_deberta():
     model = DebertaV2Model(DebertaV2Config(**sizes, **relative, intermediate_size=48, initializer_range=0.2)).eval()
     inputs = torch.randint(0, 50, (2, 12)), (torch.arange(12) < torch.tensor([[12], [7]])).long()
     assert_close(compile_module(model, inputs)(*inputs).last_hidden_state, model(*inputs).last_hidden_state)
+
+
+def test_a_traced_convolutional_net_with_a_constant():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.MaxPool2d(2))
+
+        def forward(self, x):
+            return self.layers(x).view(x.size(0), -1) * torch.tensor([1.0, 2.0] * 4)
+
+    model, x = Net().eval(), torch.randn(3, 1, 6, 6)
+    compiled = compile_module(torch.jit.trace(model, x[:2]), x[:2], dynamic=True)
+    with torch.no_grad():
+        model.layers[0].weight.mul_(2)
+    assert_close(compiled(x), model(x))
+    assert modules_built() == 1

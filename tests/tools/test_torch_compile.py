@@ -59,3 +59,9 @@ def test_a_graph_that_does_not_compile_is_a_fallback(backend):
     with eager_iree.options(strict=False), pytest.warns(eager_iree.FallbackWarning, match=r"aten\.lgamma"):
         assert_close(torch.compile(function, backend=backend)(x), function(x))
     assert sum(eager_iree.stats().fallbacks.values()) == 1
+
+
+def test_a_compiled_function_under_enable(backend):
+    with eager_iree.enable():
+        result = torch.compile(lambda x: x * 2, backend=backend)(torch.arange(3.0))
+    assert result.tolist() == [0, 2, 4]
