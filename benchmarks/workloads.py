@@ -55,7 +55,7 @@ def _generator(name: str) -> Callable[[Move, Move, int], Step]:
         model = _pretrained(transformers.AutoModelForCausalLM, name, move, compile)
         text = "The history of the printing press begins in the fifteenth century, when"
         prompt = move(transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt"))
-        settings = {"min_new_tokens": 16 * scale, "max_new_tokens": 16 * scale, "do_sample": False, "pad_token_id": 0}
+        settings = {"max_new_tokens": 16 * scale, "do_sample": False, "pad_token_id": 0}
         return lambda: model.generate(**prompt, **settings)
 
     return build

@@ -27,7 +27,7 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _microseconds(spec: Spec, sizes: Sequence[int]) -> float:
+def microseconds(spec: Spec, sizes: Sequence[int]) -> float:
     """A rough time on one core, good enough to tell whether threads pay."""
     if spec.kind == "matmul":
         batch, m, n, k = _extents(spec, sizes)
@@ -48,7 +48,7 @@ def _extents(spec: Spec, sizes: Sequence[int]) -> list[int]:
 def tile_for_cpu(spec: Spec, sizes: Sequence[int], threads: int) -> Tiling:
     """One tile means that the launch should run on the caller's thread."""
     planes, lines, lanes = extents = _extents(spec, sizes)[:3]
-    time = _microseconds(spec, sizes)
+    time = microseconds(spec, sizes)
     if threads == 1 or time < _PARALLEL_MICROSECONDS:
         return Tiling((planes, lines, lanes), 1)
     wanted = int(min(max(time / _TILE_MICROSECONDS, threads), threads * _TILES_PER_THREAD))

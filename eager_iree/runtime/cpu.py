@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..compiler.target import cpu_target
-from ..compiler.tiling import tile_for_cpu
+from ..compiler.tiling import microseconds, tile_for_cpu
 from ..graph.spec import Number, Spec
 from .array import Array
 from .device import Device, Launcher, Queue, keep_forever, scalar_packer
@@ -22,6 +22,9 @@ from .stream import Shareable, Stream, Workers, record
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
 _ALIGNMENT = 64
+# A launch this long gains little from overlapping Python, and would hold the cores against PyTorch's own
+# threads if the program went on to a plain op. So the caller sees it to its end.
+_LONG_MICROSECONDS = 8000
 
 _tiling = functools.lru_cache(maxsize=4096)(tile_for_cpu)
 
@@ -84,6 +87,7 @@ class CpuDevice(Device):
         function, packer = self.queue.function(module, name), scalar_packer(spec)
         alone = self._block(bytearray(packer.pack(*scalars, *_tiling(spec, sizes, 1).sizes)))
         large = _tiling(spec, sizes, 2).groups > 1
+        long = large and microseconds(spec, sizes) > _LONG_MICROSECONDS
         prepared: dict[Workers, Shareable] = {}
 
         def inline(blocks: Sequence[Block], words: Block = alone) -> None:
@@ -103,6 +107,8 @@ class CpuDevice(Device):
             threads = torch.get_num_threads() if large else 1
             if threads > 1 or stream.busy:
                 stream.launch(inline, [array.block for array in arrays], share, threads)
+                if long:
+                    stream.finish()
             else:
                 inline([array.block for array in arrays])
 
