@@ -152,7 +152,8 @@ def _submit(job: Job, fuse: bool, plain: bool) -> None:
             job.storages[slot].nbytes = flat.nbytes
             job.storages[slot].data = transfer.upload(backend, flat, borrow=now and not written)
         _run_now(job) if now else queue.submit(job, fuse)
-        if now and any(tensor.nbytes >= transfer._BORROW_BYTES for tensor in staged.values()):
+        # A borrowed tensor is its owner's again on return, so nothing may still be reading it.
+        if now and any(tensor.nbytes >= transfer.BORROW_BYTES for tensor in staged.values()):
             synchronize_devices()
         for slot in written:
             tensor, storage = staged[slot], job.storages[slot]

@@ -10,7 +10,7 @@ from ..graph import strides as st
 from .wrapper import DeviceTensor, Layout, Poison, Storage, new_tensor
 
 # Below this size a copy is as quick as borrowing.
-_BORROW_BYTES = 1 << 14
+BORROW_BYTES = 1 << 14
 
 
 def flat_span(tensor: torch.Tensor) -> torch.Tensor:
@@ -28,7 +28,7 @@ def flat_span(tensor: torch.Tensor) -> torch.Tensor:
 
 def upload(backend: TorchMLIREagerBackend, flat: torch.Tensor, borrow: bool = False) -> Any:
     """With `borrow`, the array may share the tensor's memory, and must be used at once."""
-    array = backend._borrow(flat) if borrow and flat.nbytes >= _BORROW_BYTES else None
+    array = backend._borrow(flat) if borrow and flat.nbytes >= BORROW_BYTES else None
     if array is None:
         counters.bytes_to_device += flat.nbytes
         array = backend.transfer_from_torch_to_device(flat)

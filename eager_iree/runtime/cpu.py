@@ -22,6 +22,7 @@ from .stream import Shareable, Stream, Workers, record
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
 _ALIGNMENT = 64
+_SMALL_UPLOAD = 1 << 14
 # A launch this long gains little from overlapping Python, and would hold the cores against PyTorch's own
 # threads if the program went on to a plain op. So the caller sees it to its end.
 _LONG_MICROSECONDS = 8000
@@ -66,13 +67,19 @@ class CpuDevice(Device):
         return array.block.host[array.start : array.start + count]
 
     def upload(self, target: Array, data: np.ndarray) -> None:
-        self._bytes(target, len(data))[:] = data
+        if self._stream.busy and target.parent is None and target.nbytes <= _SMALL_UPLOAD:
+            # Launches may still use the pooled block. A new one costs less than waiting for them.
+            pooled, target.block = target.block, self.create_block(target.nbytes)
+            pooled.home(pooled)
+            target.block.host[: len(data)] = data
+        else:
+            self._bytes(target, len(data))[:] = data
 
     def download(self, source: Array, data: np.ndarray) -> None:
         data[:] = self._bytes(source, len(data))
 
     def copy(self, target: Array, source: Array) -> None:
-        self.upload(target, self._bytes(source, source.nbytes))
+        self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
 
     def _open_inline(self, module: bytes) -> rt.VmRef:
         """This thread's one command buffer. Making and submitting one per launch would double its cost."""

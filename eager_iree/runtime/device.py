@@ -98,7 +98,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def upload(self, target: Array, data: np.ndarray) -> None:
-        """Copies bytes from the host."""
+        """Fills a new array with bytes from the host."""
 
     @abc.abstractmethod
     def download(self, source: Array, data: np.ndarray) -> None:
