@@ -27,7 +27,10 @@ def _log_of(condition: Tensor, like: Tensor) -> Tensor:
 def _lattice(log_probs: Tensor, targets: Tensor, steps: Any, lengths: Any, blank: int) -> _Lattice:
     time, batch, classes = log_probs.shape
     steps, lengths = ([int(n) for n in (v.tolist() if isinstance(v, Tensor) else v)] for v in (steps, lengths))
-    needed = sum(lengths) == len(targets) if targets.ndim == 1 else max(lengths, default=0) <= targets.shape[1]
+    if targets.ndim == 1:
+        needed = sum(lengths) == len(targets)
+    else:
+        needed = len(targets) == batch and max(lengths, default=0) <= targets.shape[1]
     regular = len(steps) == len(lengths) == batch > 0 and min(steps + lengths) >= 0 and max(steps) <= time
     dtypes = log_probs.dtype in (torch.float32, torch.float64) and targets.dtype in (torch.int32, torch.int64)
     if not (needed and regular and dtypes and 0 <= blank < classes and log_probs.numel()):

@@ -82,3 +82,9 @@ def test_an_empty_batch(name):
 def test_embedding_bag_without_indices(mode):
     bags = with_gradients(lambda table, ids, at: functional.embedding_bag(ids, table, at, mode=mode))
     assert_matches_eager(bags, torch.randn(5, 3), torch.zeros(0, dtype=torch.int64), torch.tensor([0, 0]))
+
+
+def test_ctc_loss_refuses_targets_for_another_batch():
+    x, targets = eager_iree.wrap((torch.randn(6, 3, 4), torch.ones(2, 2, dtype=torch.int64)))
+    with pytest.raises(RuntimeError, match="size 3 at dimension 0"):
+        functional.ctc_loss(x, targets, [6, 6, 6], [2, 2, 2])
