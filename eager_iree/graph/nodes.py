@@ -217,6 +217,8 @@ class Value:
             return found and Place(place.buffer, place.offset + found[0], found[1] + strides[rank:])
 
         moved: dict[Value, Any] = {}
+        result: Any
+        anchor: Anchor | None
         for node in walk([self], lambda node: node.stored or node):
             if node.op in ("load", "position"):
                 place = move(node.attr)

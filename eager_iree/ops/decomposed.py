@@ -30,8 +30,16 @@ borrow(
     data_dependent=True,
 )
 borrow(internals.explicit_kernel, "narrow_copy")
-for _op in (aten.softmax.int_out, aten.log_softmax.int_out, aten.polygamma_.default):
-    composite(_op, data_dependent=True)(internals.explicit_kernel(_op))
+
+
+def _as_on_cpu(*ops: Op) -> None:
+    """Registers PyTorch's definition of these very overloads, in place or not."""
+    for op in ops:
+        if kernel := internals.explicit_kernel(op):
+            composite(op, data_dependent=True)(kernel)
+
+
+_as_on_cpu(aten.softmax.int_out, aten.log_softmax.int_out, aten.polygamma_.default)
 
 _FOREACH = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1 floor
@@ -40,6 +48,4 @@ _FOREACH = """
 """
 for _name in _FOREACH.split():
     for _packet in filter(None, (getattr(aten, f"_foreach_{_name}{end}", None) for end in ("", "_"))):
-        for _op in internals.overloads(_packet):
-            if internals.explicit_kernel(_op) is not None:
-                composite(_op, data_dependent=True)(internals.explicit_kernel(_op))
+        _as_on_cpu(*internals.overloads(_packet))

@@ -68,7 +68,7 @@ def scatter(x: Expr, dim: int, index: Expr, source: Operand, reduce: str | None 
     return _scatter(x, dim, index, source, reduce)
 
 
-rule(aten.scatter_add, any_size=True)(lambda *args: _scatter(*args, kind="sum"))
+rule(aten.scatter_add, any_size=True)(lambda x, dim, index, source: _scatter(x, dim, index, source, "sum"))
 rule(aten.scatter_reduce, any_size=True)(_scatter)
 
 
@@ -93,7 +93,7 @@ def index_fill(x: Expr, dim: int, index: Expr, value: Operand) -> Expr:
     return _slices(x, dim, index, value, None, wrap=True)
 
 
-rule(aten.index_copy, any_size=True)(lambda *args: _slices(*args, kind=None))
+rule(aten.index_copy, any_size=True)(lambda x, dim, index, source: _slices(x, dim, index, source, None))
 rule(aten.index_reduce, any_size=True)(_slices)
 
 INDEX_PUTS = (aten.index_put.default, aten._unsafe_index_put.default, aten._index_put_impl.default)

@@ -1,7 +1,7 @@
 """Looking values up, counting them, and finding the distinct ones."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -132,11 +132,12 @@ def _unique(find: Any, x: Tensor, dim: int | None, inverse: bool, counts: bool) 
     return values.movedim(0, dim), runs, lengths
 
 
-for _op, _function in {
+_UNIQUES: dict[Any, Callable[..., Sequence[Tensor]]] = {
     aten._unique: lambda x, _, inverse: _unique(_distinct, x, None, inverse, False)[:2],
     aten._unique2: lambda x, _, inverse, counts: _unique(_distinct, x, None, inverse, counts),
     aten.unique_dim: lambda x, dim, _, inverse, counts: _unique(_distinct, x, dim, inverse, counts),
     aten.unique_consecutive: lambda x, inverse, counts, dim: _unique(_runs, x, dim, inverse, counts),
     aten.unique_dim_consecutive: lambda x, dim, inverse, counts: _unique(_runs, x, dim, inverse, counts),
-}.items():
+}
+for _op, _function in _UNIQUES.items():
     composite(_op, data_dependent=True)(_function)
