@@ -43,6 +43,7 @@ column; the error's type and first line must be eager's. Gradients are first ord
 Values must be within the default tolerance of `torch.testing.assert_close`. Failing that, they are compared with
 eager in float64, and may be off by that tolerance plus four times eager's own error. Uninitialised results are
 compared by metadata. Among equal elements, `sort`, `topk`, `kthvalue` and `mode` may name another than eager does.
+The strides of `ormqr`'s gradients are not compared: PyTorch uses another formula for any tensor subclass.
 
 ## Entries
 
