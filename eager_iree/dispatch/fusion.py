@@ -8,6 +8,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import torch
+
+from ..counters import counters
 from ..errors import CompileError
 from .plan import Job, KernelPlan
 from .region_trace import Fused, Step, trace_region
@@ -151,17 +154,17 @@ class Region:
         except Exception:  # `run` meets it again, where the queue can hand it to the user.
             return True
 
-    def run(self) -> None:
+    def run(self) -> list[Job] | None:
         program, slots = self._plan()
-        starts, storages = self._starts, self._storages
+        starts, storages, launches = self._starts, self._storages, counters.launches
         try:
             program.run([storages[slot] for slot in slots], (*[starts[i] for i in self._path.inputs], *self._numbers))
-            return
-        except CompileError:
-            pass
+            return None
+        except (CompileError, torch.OutOfMemoryError):
+            if counters.launches != launches and any(plan.written for plan, _ in self._path.steps):
+                raise  # Its writes may have begun.
         # Op by op, only the op that is to blame falls back, or is named in the error.
-        for job in self._jobs():
-            job.run()
+        return list(self._jobs())
 
     def _jobs(self) -> Iterator[Job]:
         storages, numbers, made = list(self._storages), iter(self._numbers), iter(self._path.made)

@@ -8,6 +8,7 @@ import collections
 import contextlib
 import os
 import threading
+from collections.abc import Sequence
 from typing import Protocol
 
 from .. import interrupts
@@ -28,7 +29,8 @@ class Work(Protocol):
 
     def ready(self) -> bool: ...
 
-    def run(self) -> None: ...
+    def run(self) -> Sequence["Work"] | None:
+        """May return smaller pieces of work to be run instead."""
 
 
 class Queue:
@@ -85,12 +87,14 @@ class Queue:
             while backlog and (len(backlog) > keep or backlog[0].ready()):
                 interrupts.deliver()
                 try:
-                    backlog[0].run()
+                    pieces = backlog[0].run()
                 except Exception as error:  # Raised below, and again by whatever uses these results.
                     for storage in backlog[0].outputs:
                         storage.data = Poison(error)
-                    first_error = first_error or error
+                    first_error, pieces = first_error or error, None
                 backlog.popleft()
+                if pieces:
+                    backlog.extendleft(reversed(pieces))
             self.busy = bool(backlog) or self._region is not None
         finally:
             if held:

@@ -41,7 +41,7 @@ class Pool:
     """It takes no lock: blocks come back from finalizers, on any thread, and each step is atomic."""
 
     def __init__(self, create: Callable[[int], Block]) -> None:
-        self._create = create
+        self._create, self._max_idle = create, _MAX_IDLE_BYTES
         self._small: dict[int, Callable[[], Block]] = {}
         self._large: dict[int, list[Block]] = {}
         self.used = self.idle = self.peak = 0
@@ -57,9 +57,10 @@ class Pool:
 
     def _small_source(self, size: int) -> Callable[[], Block]:
         free: list[Block] = []
+        most = _SMALL_BLOCKS_KEPT  # Blocks still come back at exit, after this module's names have gone.
 
         def give_back(block: Block) -> None:
-            if len(free) < _SMALL_BLOCKS_KEPT:
+            if len(free) < most:
                 free.append(block)
 
         def take() -> Block:
@@ -86,7 +87,7 @@ class Pool:
 
     def _give_back_large(self, block: Block) -> None:
         self.used -= block.size
-        if self.idle + block.size <= _MAX_IDLE_BYTES:
+        if self.idle + block.size <= self._max_idle:
             self.idle += block.size
             # Re-inserting keeps the classes in order of last use.
             free = self._large[block.size] = self._large.pop(block.size, [])

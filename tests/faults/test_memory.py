@@ -48,6 +48,19 @@ def test_an_impossible_allocation_raises_and_the_device_still_works(fuse):
         assert (x + 1).tolist() == [2]
 
 
+def test_an_impossible_allocation_spares_the_ops_fused_with_it():
+    x = wrap(torch.ones(1))
+    with options(fuse=True):
+        before = x.add_(1) * 3
+        impossible = x.expand(1 << 24, 1 << 24) + 1
+        x.mul_(5)
+    with pytest.raises(torch.OutOfMemoryError):
+        synchronize()
+    assert (before.tolist(), x.tolist()) == ([6], [10])
+    with pytest.raises(torch.OutOfMemoryError):
+        impossible[0, 0].item()
+
+
 @isolated
 def test_memory_is_steady_and_idle_buffers_give_way(tmp_path):
     soak.training(200)

@@ -77,14 +77,15 @@ def test_save_pretrained(tmp_path):
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_torch_compile_leaves_wrapped_tensors_on_iree(backend):
+    device = OpaqueBackend("cpu") if backend == "aot_eager" else None
     model, x = nn.Sequential(nn.Linear(3, 3), nn.ReLU()), torch.randn(2, 3)
 
     def loss(x):
         return (model(x) * 2 + x).sum()
 
     expected = torch.autograd.grad(loss(x), model[0].weight)
-    wrap(model)
+    wrap(model, device)
     torch.compiler.reset()
-    actual = torch.autograd.grad(torch.compile(loss, backend=backend)(wrap(x)), model[0].weight)
+    actual = torch.autograd.grad(torch.compile(loss, backend=backend)(wrap(x, device)), model[0].weight)
     torch.testing.assert_close(unwrap(actual), expected)
     assert eager_iree.stats().launches >= 5
