@@ -130,7 +130,8 @@ def cases_of(entry, column, limit, forms):
         cases.append(Case(f"{label}, non-contiguous", call, gapped))
     if "inplace" in forms and entry.inplace_variant is not None:
         cases.append(Case(f"{label}, in place", _calling(entry.inplace_variant), arguments))
-    if "out" in forms and entry.supports_out and (with_out := _with_out(entry, arguments)):
+    is_factory = not tensors_in(arguments)  # It reaches the device only through `out=`.
+    if ("out" in forms or is_factory) and entry.supports_out and (with_out := _with_out(entry, arguments)):
         cases.append(Case(f"{label}, out=", with_out, arguments))
     if "errors" in forms and column == "float32" and entry.error_inputs_func is not None:
         errors = _spread(list(enumerate(entry.error_inputs("cpu", set_seed=False))), limit and _MOST_ERRORS)

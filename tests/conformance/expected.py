@@ -20,7 +20,7 @@ _TABLE = {
     "is a custom op outside ATen": """
         nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
     """,
-    "has no rule": "hash_tensor histogramdd",
+    "has no rule": "hash_tensor histogramdd _segment_reduce.lengths@gradients _segment_reduce.offsets@gradients",
     "needs a factorisation for spectral and nuclear norms": """
         linalg.matrix_norm? linalg.norm? linalg.norm.subgradients_at_zero?
     """,
