@@ -47,6 +47,8 @@ class _State(threading.local):
     backend: TorchMLIREagerBackend | None = None
     watchers: tuple[Watcher, ...] = ()
     busy = False
+    # The PyTorch function that the program called.
+    function: Any = None
 
 
 _state = _State()
@@ -69,6 +71,8 @@ def _stays_on_host(op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[to
     device = kwargs.get("device")
     if (device is not None and device.type != "cpu") or not all(tensor.is_cpu for tensor in tensors):
         return True
+    if op is _MAKES_EMPTY[0] and _state.function not in (None, torch.empty) and len(args[0]) == 1:
+        return True  # C++ code turns a list of numbers into a tensor by writing to this one's address.
     if op in _MAKES_EMPTY:
         # `torch.load`, unpickling and `deepcopy` make such a tensor, and then point it at a host storage.
         return list(args[-1]) == ([] if tensors else [0])
@@ -134,13 +138,18 @@ def _upload(backend: TorchMLIREagerBackend, tensor: torch.Tensor) -> torch.Tenso
         return transfer.to_device(backend, tensor)
 
 
-class _Assignments(torch.overrides.TorchFunctionMode):
-    """Lets `plain.data = result` go on working, although a plain tensor cannot show device memory."""
+class _Functions(torch.overrides.TorchFunctionMode):
+    """Notes which function is running, and lets `plain.data = result` go on working, although a plain tensor
+    cannot show device memory."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _ASSIGNING and isinstance(args[1], DeviceTensor) and not isinstance(args[0], DeviceTensor):
             args = args[0], to_host(args[1])
-        return function(*args, **(kwargs or {}))
+        outer, _state.function = _state.function, function
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            _state.function = outer
 
 
 internals.hide_from_dynamo(_Ops.__torch_dispatch__)
@@ -155,7 +164,7 @@ def enable(device: Device = None) -> Iterator[None]:
     """
     backend = resolve_backend(device)
     guards.install()
-    with _setting("backend", backend), _Assignments(), _Ops():
+    with _setting("backend", backend), _Functions(), _Ops():
         yield
 
 

@@ -29,6 +29,8 @@ _NO_VALUES = frozenset(
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided set_ resize_ resize_as_ "
     "_local_scalar_dense _assert_async is_set_to is_same_size is_pinned".split()
 )
+# These read their forward op's scratch space, and PyTorch's kernels crash on any but their own.
+_READ_SCRATCH = frozenset(("mkldnn_rnn_layer_backward",))
 # How many leading results are specified. The rest are scratch space, or indices that ties leave open.
 _SPECIFIED = dict.fromkeys("topk kthvalue median nanmedian mode _embedding_bag _embedding_bag_forward_only".split(), 1)
 _SPECIFIED |= {"mkldnn_rnn_layer": 3, "_ctc_loss": 1}
@@ -80,7 +82,7 @@ class Report:
 @functools.cache
 def _computes(op: Op) -> bool:
     name = internals.base_name(op)
-    skipped = name in _NO_VALUES or name in ops.RANDOM or name in ops.VIEWS or torch.Tag.inplace_view in op.tags
+    skipped = name in _NO_VALUES | _READ_SCRATCH | ops.RANDOM | ops.VIEWS or torch.Tag.inplace_view in op.tags
     # Another library's op runs in PyTorch, and may not be safe to run twice.
     return op.namespace in ("aten", "prims") and not (skipped or op.is_view)
 

@@ -92,7 +92,7 @@ def _dispatches(launch: Launch, target: Target) -> list[tuple[Sequence, int]]:
     """The words and the workgroup count of each dispatch that the launch takes."""
     if target.gpu is not None:
         return list(gpu_launch.dispatches(launch.spec, launch.scalars, target.gpu))
-    tiling = tile_for_cpu(launch.spec, tuple(launch.scalars[: launch.spec.rank]), 1)
+    tiling = tile_for_cpu(launch.spec, tuple(launch.spec.geometry(launch.scalars).sizes), 1)
     return [((*launch.scalars, *tiling.sizes), tiling.groups)]
 
 

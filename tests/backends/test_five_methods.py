@@ -5,22 +5,18 @@ import copy
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.nn import functional as F
 
 import eager_iree
 from eager_iree import EagerModeIREELinalgOnTensorsBackend, RefBackend, TorchMLIREagerBackend
 from tests.backends.numpy_backend import NumpyBackend
 from tests.support import assert_matches_eager
+from tests.tools.support import mlp
 
 
 @pytest.fixture(scope="module", params=[NumpyBackend, RefBackend])
 def backend(request):
     return request.param()
-
-
-def mlp():
-    return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10), nn.LogSoftmax(dim=1))
 
 
 @torch.library.custom_op("five_methods::reverse_", mutates_args=["x"])

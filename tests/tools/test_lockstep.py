@@ -121,6 +121,17 @@ def test_training_is_unchanged_and_clean():
     torch.testing.assert_close(checked, train(backend), rtol=0, atol=0)
 
 
+def test_layers_that_pass_scratch_space_to_their_backward():
+    with eager_iree.enable(NumpyBackend()), lockstep() as report:
+        x = torch.randn(5, 2, 8, requires_grad=True)
+        nn.LSTM(8, 4)(x)[0].sum().backward()
+        nn.TransformerEncoderLayer(8, 2, 16)(x).square().sum().backward()
+        for mode in ("sum", "mean", "max"):
+            nn.EmbeddingBag(6, 3, mode=mode)(torch.tensor([1, 2, 4, 5]), torch.tensor([0, 1])).sum().backward()
+        F.ctc_loss(x.log_softmax(2), torch.tensor([[1, 2], [3, 3]]), [5, 4], [2, 2]).backward()
+    assert not report.mismatches, str(report)
+
+
 def test_it_reports_nothing_on_minilm(minilm):
     model, tokenize = minilm
     model, batch = wrap((model, tokenize(["A short one.", "A second sentence, which is longer than the first."])))

@@ -92,7 +92,7 @@ class _ToFx(TS2EPConverter):
 
 
 def _from_torchscript(script: Any, args: tuple, kwargs: dict[str, Any]) -> torch.nn.Module:
-    schema = (script.forward if isinstance(script, torch.nn.Module) else script).schema
+    schema = getattr(script, "forward", script).schema
     if kwargs or len(args) < len(schema.arguments) - isinstance(script, torch.nn.Module):
         raise ValueError("a TorchScript module must be given all of its arguments, by position")
     converter = _ToFx(script, args)
@@ -118,7 +118,7 @@ def capture(
     """With `hints`, the call's tensors are traced at those shapes, and each size above 1 is a symbol wherever
     the code leaves it free."""
     label, weights, count = label_of(function), weights_of(function), len(arguments.tensors)
-    structures = []
+    structures: list[Any] = []
 
     def call(tensors: list[torch.Tensor]) -> list[Any]:
         args, kwargs = arguments.rebuild(tensors[:count])
@@ -139,7 +139,7 @@ def capture(
         sizes: list[Any] = [[torch.export.Dim.AUTO if size > 1 else None for size in shape] for shape in hints or ()]
         sizes += [None] * (len(tensors) - len(sizes))
         # Otherwise PyTorch assumes that no symbol is 1, and does not record where it relied on that.
-        with fx_config.patch(backed_size_oblivious=hints is not None):
+        with fx_config.patch(backed_size_oblivious=hints is not None):  # type: ignore[attr-defined]
             program = torch.export.export(_Flat(call), (tensors,), dynamic_shapes=(sizes,), strict=False)
             program = program.run_decompositions(decompositions(legal))
             signature, held = program.graph_signature, program.state_dict | program.constants

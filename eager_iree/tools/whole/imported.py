@@ -47,7 +47,7 @@ class _Draw(NamedTuple):
 
 
 class _Result(NamedTuple):
-    index: int
+    number: int
 
 
 def _is_one_of(node: fx.Node, ops: Iterable[Any]) -> bool:
@@ -68,7 +68,7 @@ class ImportedGraph:
         self.inputs = [value_of(node) for node in inputs]
         output = graph.output_node()
         returned = [x for x in dict.fromkeys(output.all_input_nodes) if isinstance(value_of(x), torch.Tensor)]
-        self._outputs = [_Result(returned.index(x)) if x in returned else value_of(x) for x in output.args[0]]  # type: ignore[union-attr]
+        self._outputs = [_Result(returned.index(x)) if x in returned else value_of(x) for x in output.args[0]]  # type: ignore[union-attr, arg-type]
         self.results = [value_of(node) for node in returned]
         output.args = (tuple(returned),)
         for node in list(graph.nodes):
@@ -120,7 +120,7 @@ class ImportedGraph:
         return importer.module.operation.get_asm(enable_debug_info=True, use_local_scope=True)
 
     def outputs(self, results: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
-        return [results[x.index] if isinstance(x, _Result) else sizes.of(x) for x in self._outputs]
+        return [results[x.number] if isinstance(x, _Result) else sizes.of(x) for x in self._outputs]
 
     def run_job(self, job: str, *arguments: object) -> Any:
         """Runs one of `module_jobs` on the source."""

@@ -96,7 +96,7 @@ class _Repairs:
         packet, guarded = op.overloadpacket, self._guarded(op.overloadpacket, args, result)
         tensors = [x for x in args if _is_tensor(x)]
         # Small integers are taken as signed, and half precision is summed in half precision.
-        narrow = _WIDER if packet in _SUMS else (torch.uint8, torch.int8) if packet in (aten.max, aten.min) else ()
+        narrow: Any = _WIDER if packet in _SUMS else (torch.uint8, torch.int8) if packet in (aten.max, aten.min) else ()
         narrow = (torch.uint8,) if torch.Tag.pointwise in op.tags and packet is not aten.clone else narrow
         if isinstance(result, torch.Tensor) and any(value_of(x).dtype in narrow for x in tensors):
             wide = [_widened(x, narrow) for x in guarded or args]
@@ -149,7 +149,8 @@ def _passing_nan(result: Any, x: Any) -> Any:
 
 def _first_nan_or(op: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     nan = _cast(aten.ne.Tensor(x, x), torch.float32)
-    dim, keep = (*args, *(kwargs.get("dim"), kwargs.get("keepdim", False))[len(args) :])
+    given = dict(zip(("dim", "keepdim"), args)) | kwargs
+    dim, keep = given.get("dim"), given.get("keepdim", False)
     found = aten.gt.Scalar(aten.sum.dim_IntList(nan, None if dim is None else [dim], keep), 0)
     return aten.where.self(found, aten.argmax.default(nan, *args, **kwargs), op(x, *args, **kwargs))
 
@@ -170,7 +171,7 @@ def repair(graph: fx.Graph) -> dict[Fault, fx.Node]:
     writer, repairs = _Writer(graph), _Repairs()
     for node in list(graph.nodes):
         if node.op == "call_function" and hasattr(node.target, "overloadpacket"):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), writer.proxy)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), writer.proxy)  # type: ignore[arg-type]
             writer.origin = str(node.target)
             with graph.inserting_before(node):
                 replacement = repairs.replacement(node.target, list(args), dict(kwargs), value_of(node))
