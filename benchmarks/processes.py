@@ -25,7 +25,7 @@ def _resident(field: str) -> int:
 
 def _child(key: str, mode: str, scale: int, runs: int) -> None:
     """Times and memory count from when torch and transformers' model code are imported. So they include
-    importing eager_iree, loading the weights, and moving them."""
+    importing eager_iree and the weights. The peak while the weights are loaded and moved is given apart."""
     import transformers
     from contenders import prepare
     from workloads import WORKLOADS
@@ -33,13 +33,16 @@ def _child(key: str, mode: str, scale: int, runs: int) -> None:
     transformers.BertModel  # noqa: B018
     baseline, start = _resident("VmRSS"), time.perf_counter()
     run = prepare(WORKLOADS[key], mode, scale=scale)
+    loading = _resident("VmHWM") - baseline
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     run()
     first, warm = time.perf_counter() - start, []
     for _ in range(runs):
         start = time.perf_counter()
         run()
         warm.append(time.perf_counter() - start)
-    print(json.dumps({"first": first, "warm": min(warm, default=None), "memory": _resident("VmHWM") - baseline}))
+    memory = _resident("VmHWM") - baseline
+    print(json.dumps({"first": first, "warm": min(warm, default=None), "memory": memory, "loading": loading}))
 
 
 def _measure(key: str, mode: str, scale: int = 1, runs: int = 2, cache: str | None = None) -> dict:
