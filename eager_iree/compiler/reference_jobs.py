@@ -55,13 +55,15 @@ def execute(
     returned = (ctypes.c_int64 * sum(3 + 2 * rank for rank, _ in result_types))()
     descriptors = [returned, *map(_descriptor, operands)]
     _engine(source).invoke("kernel", *(ctypes.pointer(ctypes.pointer(item)) for item in descriptors))
-    words, results = iter(returned), []
+    words, results, owned = iter(returned), [], set()
     for rank, dtype in result_types:
         allocated, aligned, offset, *layout = (next(words) for _ in range(3 + 2 * rank))
         data = ctypes.string_at(aligned + offset * dtype.itemsize, int(np.prod(layout[:rank])) * dtype.itemsize)
         # Only the lowest bit of an i1 is defined.
         flat = np.frombuffer(data, np.uint8) & 1 != 0 if dtype == np.bool_ else np.frombuffer(data, dtype)
         results.append(flat.reshape(layout[:rank]))
-        # The deallocation pipeline gives the caller a buffer of its own for each result.
+        owned.add(allocated)
+    # The caller owns the results' buffers, and a value that is stored twice is returned twice.
+    for allocated in owned:
         ctypes.CDLL(None).free(ctypes.c_void_p(allocated))
     return results
