@@ -17,9 +17,9 @@ from ..errors import CompileError, DeviceUnavailableError
 from ..graph.spec import Number, Spec
 from .array import Array
 from .device import Device, Launcher, Queue, keep_forever, scalar_packer
+from .gpu_stream import Activate, GpuStream
 from .memory import Block, Pool
 from .self_test import SelfTest
-from .gpu_stream import Activate, GpuStream
 
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _STAGING_TYPE = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)

@@ -8,12 +8,10 @@ from tests.support import run_python
 
 
 def test_fifty_runs_exit_cleanly_with_live_tensors(gpu):
-    """The runs are forked before any device is open, to import PyTorch only once. Each exits as a script does."""
+    """The runs are forked before any GPU is open, to pay for imports only once. Each exits as a script does."""
     source = f"""
         import gc, os, sys, torch, eager_iree, eager_iree.runtime.drivers
-        torch.ones(1).requires_grad_().mul(2).backward(torch.ones(1))
-        with torch._subclasses.FakeTensorMode():
-            torch.ones(1) + 1
+        (eager_iree.wrap(torch.ones(300, 300), "cpu") + 1)[0, 0].item()
         gc.freeze()
         for run in range(50):
             if (child := os.fork()) == 0:
@@ -26,7 +24,9 @@ def test_fifty_runs_exit_cleanly_with_live_tensors(gpu):
                 sys.exit(0)
             print(os.waitpid(child, 0)[1], flush=True)
     """
-    assert run_python(source, timeout=900).stdout.split() == ["0"] * 50
+    done = run_python(source, timeout=900)
+    assert done.stdout.split() == ["0"] * 50
+    assert "Exception ignored" not in done.stderr
 
 
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on(gpu):
