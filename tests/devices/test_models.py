@@ -37,5 +37,6 @@ def test_minilm_is_as_exact_as_eager_and_moves_only_inputs_outputs_and_flags(gpu
     assert (output - exact).norm() <= 2 * (eager - exact).norm()
     # Three embeddings each check their indices, and the model asks whether its mask hides anything.
     assert 0 <= stats.bytes_to_host - output.nbytes <= 32
-    assert 0 <= stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()) <= 32
+    # The model builds a few tiny plain tensors of its own, which are operands too. A weight's row is 1,536 bytes.
+    assert 0 <= stats.bytes_to_device - sum(tensor.nbytes for tensor in inputs.values()) <= 256
     assert stats.compiles == stats.disk_hits == 0
