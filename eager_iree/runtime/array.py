@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import iree.runtime as rt
@@ -38,9 +36,8 @@ class Array(rt.DeviceArray):
     def __init__(self, owner: Device, block: Block, size: tuple[int, ...], element: torch.dtype) -> None:
         self.owner, self.block, self.size, self.element = owner, block, size, element
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # At exit, the pool's module may already have been cleared.
-        if self.parent is None and not exiting():
+    def __del__(self) -> None:
+        if self.parent is None:
             self.block.home(self.block)
 
     def view(self, size: tuple[int, ...], element: torch.dtype, start: int = 0) -> Array:
