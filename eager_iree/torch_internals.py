@@ -86,7 +86,8 @@ def _anchor() -> torch.Tensor:
 
 def hollow_storage(nbytes: int) -> torch.UntypedStorage:
     """A CPU storage that claims `nbytes` and has none. Only view ops may be run on it."""
-    return torch._C._construct_storage_from_data_pointer(_anchor().data_ptr(), torch.device("cpu"), nbytes)
+    storage: Any = torch._C._construct_storage_from_data_pointer(_anchor().data_ptr(), torch.device("cpu"), nbytes)
+    return storage
 
 
 @contextlib.contextmanager
@@ -205,4 +206,4 @@ def intercept_early(op: Op, kernel: Callable[..., Any]) -> tuple[Any, ...]:
     everything, one = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
     one.impl(op, intercept, _SPARE_KEY, with_keyset=True)
-    return torch._C.DispatchKeySet(key), everything, one
+    return torch._C.DispatchKeySet(key), everything, one  # type: ignore[arg-type]

@@ -44,7 +44,7 @@ def _shield_linker() -> None:
 
 def main() -> None:
     _die_with(int(sys.argv[1]))
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.path[:] = pickle.load(requests)
     _shield_linker()

@@ -134,7 +134,7 @@ def _set(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], back
     """The `untyped_storage()` of a device tensor stands for all of that tensor's storage."""
     owner = getattr(args[1], "device_storage", None) if len(args) > 1 else None
     if owner is not None and isinstance(args[0], DeviceTensor):
-        args = (args[0], whole_tensor(*owner, args[0].dtype), *args[2:])
+        args = (args[0], whole_tensor(owner[0], owner[1], args[0].dtype), *args[2:])
         signature = signature_of(aten.set_.source_Tensor_storage_offset if args[2:] else aten.set_.source_Tensor)
     return views.run_set(signature, args, kwargs, backend)
 

@@ -27,6 +27,14 @@ def _with_sizes_on_host(op: Op, data: torch.Tensor, sizes: torch.Tensor, *args: 
     return kernel(data, sizes, *args, **kwargs)
 
 
+def _pad_packed(data: torch.Tensor, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch copies the sequences into a new plain tensor, which would take the rest of a model off the device."""
+    padded, lengths = _with_sizes_on_host(aten._pad_packed_sequence.default, data, *args)
+    if isinstance(data, DeviceTensor) and not isinstance(padded, DeviceTensor):
+        padded = data.new_empty_strided(padded.shape, padded.stride()).copy_(padded)
+    return padded, lengths
+
+
 def _rank_into(op: Op, functional: Op, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
     """For a tensor subclass, PyTorch computes the rank and then leaves `out` unwritten."""
     on_device = any(isinstance(x, DeviceTensor) for x in (*args, out, *kwargs.values()))
@@ -36,11 +44,7 @@ def _rank_into(op: Op, functional: Op, *args: Any, out: torch.Tensor, **kwargs: 
     return out.resize_(rank.shape).copy_(rank)
 
 
-_READING_SIZES = (
-    aten.tensor_split.tensor_indices_or_sections,
-    aten._pack_padded_sequence.default,
-    aten._pad_packed_sequence.default,
-)
+_READING_SIZES = aten.tensor_split.tensor_indices_or_sections, aten._pack_padded_sequence.default
 _rank = aten.linalg_matrix_rank
 _RANKS = {
     _rank.out: _rank.default,
@@ -50,4 +54,5 @@ _RANKS = {
 }
 
 CORRECTED: dict[Op, Callable[..., Any]] = {op: functools.partial(_with_sizes_on_host, op) for op in _READING_SIZES}
+CORRECTED[aten._pad_packed_sequence.default] = _pad_packed
 CORRECTED |= {op: functools.partial(_rank_into, op, functional) for op, functional in _RANKS.items()}

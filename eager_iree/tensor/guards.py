@@ -29,7 +29,7 @@ def _set_to_window(target: torch.Tensor, source: torch.Tensor, offset: int, *lay
     if not isinstance(source, DeviceTensor):
         return internals.definition(_SET_TO_WINDOW)(target, source, offset, *layout)
     if not isinstance(target, DeviceTensor):
-        return target.set_(source)  # Refused, with the reason.
+        return torch.ops.aten.set_.source_Tensor(target, source)  # Refused, with the reason.
     if not source.is_contiguous():
         raise RuntimeError("passed in tensor to be used as storage must be contiguous")
     token = torch.UntypedStorage(0)

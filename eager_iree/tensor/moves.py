@@ -83,7 +83,7 @@ def _move(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.
 def _require_movable(tensor: torch.Tensor) -> None:
     if isinstance(tensor, DeviceTensor):
         return
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         raise EagerIREEError("a lazy module has no parameters to wrap yet: call it once first")
     if tensor.is_meta:
         raise EagerIREEError("a meta tensor has no values to wrap")
@@ -152,10 +152,10 @@ def _map(value: Any, move: Callable[[torch.Tensor], torch.Tensor], seen: dict[in
             mapped[key] = _map(item, move, seen)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        mapped = copy.copy(value)
+        twin = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(mapped, field.name, _map(getattr(value, field.name), move, seen))
-        return mapped
+            object.__setattr__(twin, field.name, _map(getattr(value, field.name), move, seen))
+        return twin
     return value
 
 

@@ -145,7 +145,7 @@ class TorchMLIRTensor(DeviceTensor):
     def __format__(self, spec: str) -> str:
         return format(self.detach().item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with internals.unobserved():
             text = repr(self._read())
         name = type(self).__name__

@@ -273,7 +273,7 @@ def packed_sequences(put):
     padded, lengths = rnn.pad_packed_sequence(output)
     padded.sum().backward()
     moved = put(rnn.pack_sequence([torch.ones(2, 4), torch.ones(1, 4)]))
-    return padded, lengths, x.grad, model(moved)[1]
+    return padded, type(padded) is type(x), lengths, x.grad, model(moved)[1]
 
 
 @case
