@@ -11,7 +11,7 @@ from ..graph.expr import Expr, Operand, const, full, grid, identity, lift, where
 from .arithmetic import scaled
 from .context import writable
 from .indexing import advanced_indices, along, at_least_1d, checked, has_no_mask, unravel
-from .registry import aten, rule
+from .registry import Unsupported, aten, rule
 
 _KINDS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 
@@ -112,6 +112,8 @@ def index_put(x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate:
 
 @rule(aten.put)
 def put(x: Expr, index: Expr, source: Expr, accumulate: bool) -> Expr:
+    if index.numel() != source.numel():  # The meta kernel lets this through.
+        raise Unsupported("its index and its source differ in size")
     if not index.numel():
         return x
     x = at_least_1d(x)

@@ -14,7 +14,8 @@ _INTRODUCTION = """\
 Each entry of PyTorch's OpInfo database is run on plain tensors and on wrapped ones, and the values, dtypes,
 shapes, strides and errors are compared. This page is written by:
 
-    python -m tests.conformance --columns all --results sweep.jsonl --page docs/ops.md
+    python -m tests.conformance --results sweep.jsonl
+    python -m tests.conformance --results sweep.jsonl --columns all --samples 2 --forms "" --page docs/ops.md
 
 `--help` lists the options: a device, a name filter, a sample limit, parallel workers. The results file lets a
 stopped run go on. A fallback that is not in `tests/conformance/expected.py` fails the sweep, and so does a listed
@@ -30,6 +31,10 @@ one that runs on IREE.
 | fallback | Every case agrees, and PyTorch computes at least one op in one of them. Strict mode raises instead. |
 | plain | The op takes no tensor to wrap, and has no `out=`. It returns a plain tensor, as it always does. |
 | skipped | Eager PyTorch cannot run the entry on the CPU. |
+
+In float64, the Bessel functions J0, J1, Y0 and Y1 can differ from eager's by more than the tolerance, and then
+count as wrong. Between 0.5 and 9, eager's are up to 8e-7 from SciPy's, and these are within 1e-14.
+Entries that draw random numbers take them from PyTorch's generator on the host, as the notes say.
 
 ## What was tried
 
