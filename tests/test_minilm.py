@@ -34,9 +34,9 @@ def test_padded_batches_equal_eager_and_a_fourth_shape_compiles_nothing(fuse):
 
 def test_the_example_runs_and_its_second_process_needs_no_compiler():
     script = f"""
-        import runpy, subprocess, sys
-        started, popen = [], subprocess.Popen.__init__
-        subprocess.Popen.__init__ = lambda self, command, *a, **k: started.append(command) or popen(self, command, *a, **k)
+        import runpy, sys
+        started = []
+        sys.addaudithook(lambda event, details: event == "subprocess.Popen" and started.append(details[1]))
         runpy.run_path({str(ROOT / "examples" / "embed_sentences.py")!r}, run_name="__main__")
         print("imported", [name for name in ("torch_mlir", "iree.compiler") if name in sys.modules])
         print("workers", sum("worker_main" in str(command) for command in started))

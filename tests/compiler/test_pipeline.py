@@ -62,8 +62,9 @@ def test_kernels_for_avx2():
         from tests.support import assert_matches_eager
         def run(a, b):
             image = a.view(1, 10, 7, 130)
-            return a @ b.t(), a[:1] @ b.t(), a.t() @ a, torch.conv2d(image, image[..., :3, :3].expand(4, -1, -1, -1)), \\
-                a.t().contiguous(), a.sum(0), a.argmax(1), a.bfloat16() > 0
+            convolved = torch.conv2d(image, image[..., :3, :3].expand(4, -1, -1, -1))
+            products = a @ b.t(), a[:1] @ b.t(), a.t() @ a, convolved
+            return products, a.t().contiguous(), a.sum(0), a.argmax(1), a.bfloat16() > 0
         with eager_iree.options(strict=True):
             assert_matches_eager(run, torch.randint(-3, 4, (70, 130)).float(), torch.randint(-3, 4, (45, 130)).float())
     """
