@@ -118,7 +118,7 @@ class GpuDevice(Device):
         block = self._allocate(cached if allocatable else _STAGING_TYPE, _STAGING_USAGE, nbytes)
         block.mapping = block.buffer.map().asarray([nbytes], np.dtype(np.uint8))
         # The bindings offer only read-only mappings; the memory is coherent, so writes need no flush.
-        block.host = np.frombuffer((ctypes.c_char * nbytes).from_address(block.mapping.ctypes.data), np.uint8)
+        block.host = np.asarray((ctypes.c_uint8 * nbytes).from_address(block.mapping.ctypes.data))
         return block
 
     def upload(self, target: Array, data: np.ndarray) -> None:
