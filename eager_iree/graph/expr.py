@@ -293,7 +293,8 @@ class Expr(Value):
     def _row_operand(self, anchor: Anchor) -> Expr:
         """This value as an operand that a kernel with `anchor` computes anew along the row."""
         if self.stored is None and self.anchor in (None, anchor):
-            for node in walk([self]):
+            # What varies inside an earlier reduction does not make its result vary.
+            for node in walk([self], lambda node: const(0, node.dtype) if node.op == "reduce" else node):
                 if node.op in ("load", "position"):
                     strides = st.pad(node.attr.strides, self.ndim)
                     if any(strides[dim] for dim in anchor.dims):

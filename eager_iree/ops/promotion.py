@@ -52,7 +52,11 @@ def elementwise(
 
     def register(function: F) -> F:
         def promoting(*args: Any, **kwargs: Any) -> Any:
-            return function(*promoted(*args[:operands], to_float=to_float, exact=exact), *args[operands:], **kwargs)
+            value = function(*promoted(*args[:operands], to_float=to_float, exact=exact), *args[operands:], **kwargs)
+            # An `out=` tensor of a wider type gets the result as the op's own type holds it.
+            dtype = common_dtype(*args[:operands])
+            narrows = isinstance(value, Expr) and value.dtype == dtypes.widened(dtype)
+            return value.to(dtype) if narrows else value
 
         rule(*ops, dynamic=dynamic, any_size=True)(promoting)
         return function

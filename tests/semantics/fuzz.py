@@ -1,6 +1,9 @@
 """Compares random programs with eager PyTorch for a given time, and prints a minimal form of each failure.
 
 python -m tests.semantics.fuzz --seconds 600 --dtypes float32 int64 --devices cpu vulkan
+
+The device `numpy` interprets kernels instead of compiling them. It checks planning and fusion, though not
+the generated code, on far more programs in the same time.
 """
 
 import argparse
@@ -12,16 +15,18 @@ import time
 import torch
 
 import eager_iree
+from tests.backends.numpy_backend import NumpyBackend
 
 from .programs import check, generate, shrink
 
 DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
+_INTERPRETER = NumpyBackend()
 
 
 def failure(lines, device, fuse):
     try:
         with eager_iree.options(strict=True, fuse=fuse):
-            check(lines, device)
+            check(lines, _INTERPRETER if device == "numpy" else device)
     except (AssertionError, RuntimeError, KeyError, AttributeError) as error:
         return error
     return None

@@ -217,7 +217,8 @@ class _Writer:
         columns = self.pick(self.sizes)
         b = self.shaped([*x.shape[-1:], columns], x.dtype)
         weight = self.shaped([columns, *x.shape[-1:]], x.dtype)
-        linear = f"torch.nn.functional.linear({a}, {weight}, {self.shaped([columns], x.dtype)})"
+        # PyTorch adds the bias in place only for plain tensors, so the result itself starts at another version.
+        linear = f"torch.nn.functional.linear({a}, {weight}, {self.shaped([columns], x.dtype)}).clone()"
         return self.pick((f"{a} @ {b}", f"{a} @ {a}.mT", linear))
 
     def rounded(self, a, x):

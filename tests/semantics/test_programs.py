@@ -21,6 +21,26 @@ def test_random_program_agrees_with_eager(seed, fuse):
     assert eager_iree.stats().launches > 0
 
 
+FOUND = {
+    "softmax along a broadcast dimension": [
+        "t1 = put(data(804, (3, 33), torch.float64, -4, 5))",
+        "r2 = t1.expand(3, 3, 33).softmax(0)",
+        "r3 = t1.unsqueeze(-1).expand(3, 33, 5).log_softmax(-1)",
+    ],
+    "out= of a wider dtype": [
+        "t1 = put(data(85, (30,), torch.bool, 0, 2))",
+        "t2 = torch.add(t1, t1, out=t1 + 1.0)",
+        "t3 = put(data(1, (30,), torch.int8, 100, 127))",
+        "t4 = torch.mul(t3, t3, out=t3.long())",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_a_program_that_once_differed(name, fuse):
+    check(FOUND[name])
+
+
 def test_programs_follow_their_seed():
     assert generate(1) == generate(1) != generate(2)
 
