@@ -19,3 +19,8 @@ def fuse(request):
     """Runs a test in both modes."""
     with eager_iree.options(fuse=request.param):
         yield request.param
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that open a GPU run last: from then on, idle llvmpipe devices keep the cores busy."""
+    items.sort(key=lambda item: item.path.parent.name == "devices" or "vulkan" in item.path.name)

@@ -18,7 +18,7 @@ def test_padded_batches_equal_eager_and_a_fourth_shape_compiles_nothing(fuse):
     exact = copy.deepcopy(plain).double()
     backend = eager_iree.EagerModeIREELinalgOnTensorsBackend("cpu")
     model, built = eager_iree.wrap(copy.deepcopy(plain), backend), []
-    for lengths in [(3, 9), (19, 4, 11), (5, 6, 7, 12), (2, 8, 14, 3, 3, 17, 5), (10,)]:
+    for lengths in [(3, 9), (19, 4, 11), (5, 6, 7, 12), (2, 8, 14, 3, 3, 17, 5), (10, 2)]:
         batch = tokenizer([" ".join(WORDS[:length]) for length in lengths], padding=True, return_tensors="pt")
         eager_iree.reset_stats()
         with torch.no_grad():

@@ -52,7 +52,8 @@ def test_wrapped_tensors_stay_on_the_device_and_weights_are_live():
     assert isinstance(result, TorchMLIRTensor) and eager_iree.stats().bytes_to_host == 0
     assert_close(unwrap(result), model(x))
     with eager_iree.enable():
-        assert_close(unwrap(compile_module(model, x)(x)), unwrap(result))
+        again = compile_module(model, x)(x)
+    assert_close(unwrap(again), unwrap(result))
     assert eager_iree.stats().compiles == 0  # The module is on disk by now.
 
 
