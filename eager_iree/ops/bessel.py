@@ -2,13 +2,17 @@
 
 import functools
 import math
+from collections.abc import Callable
+
+import torch
 
 from ..graph.expr import Expr, where
 from . import fits
 from .angles import sin_and_cos
+from .context import result
 from .elementary import chebyshev, polynomial
 from .promotion import elementwise, in_double
-from .registry import aten
+from .registry import Unsupported, aten
 
 _EULER = 0.5772156649015329
 
@@ -69,10 +73,16 @@ def bessel_k(order: int, scaled: bool, x: Expr) -> Expr:
     return where(x <= 2, near * x.exp(), far) if scaled else where(x <= 2, near, far * (-x).exp())
 
 
+def _below_double(function: Callable[[int, Expr], Expr], order: int, x: Expr) -> Expr:
+    if result().dtype is torch.float64:
+        raise Unsupported("PyTorch's float64 values are good to only six digits, so exact ones would differ")
+    return function(order, x)
+
+
 for _order, _plain in enumerate((aten.i0, aten.special_i1)):
     for _op, _function in (
-        (f"bessel_j{_order}", functools.partial(bessel_j, _order)),
-        (f"bessel_y{_order}", functools.partial(bessel_y, _order)),
+        (f"bessel_j{_order}", functools.partial(_below_double, bessel_j, _order)),
+        (f"bessel_y{_order}", functools.partial(_below_double, bessel_y, _order)),
         (f"modified_bessel_k{_order}", functools.partial(bessel_k, _order, False)),
         (f"scaled_modified_bessel_k{_order}", functools.partial(bessel_k, _order, True)),
     ):

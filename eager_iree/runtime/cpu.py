@@ -90,7 +90,12 @@ class CpuDevice(Device):
         return self._thread.commands
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        sizes, name, stream, thread = tuple(map(int, scalars[: spec.rank])), f"record_{symbol}", self._stream, self._thread
+        sizes, name, stream, thread = (
+            tuple(map(int, scalars[: spec.rank])),
+            f"record_{symbol}",
+            self._stream,
+            self._thread,
+        )
         function, packer = self.queue.function(module, name), scalar_packer(spec)
         alone = self._block(bytearray(packer.pack(*scalars, *_tiling(spec, sizes, 1).sizes)))
         large = _tiling(spec, sizes, 2).groups > 1

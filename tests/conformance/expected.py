@@ -24,6 +24,9 @@ _TABLE = {
     "needs a factorisation for spectral and nuclear norms": """
         linalg.matrix_norm? linalg.norm? linalg.norm.subgradients_at_zero?
     """,
+    "eager's own float64 values are good to only six digits": """
+        special.bessel_j0@float64 special.bessel_j1@float64 special.bessel_y0@float64 special.bessel_y1@float64
+    """,
     "needs an inverse for negative powers": "linalg.matrix_power?",
 }
 

@@ -32,8 +32,6 @@ one that runs on IREE.
 | plain | The op takes no tensor to wrap, and has no `out=`. It returns a plain tensor, as it always does. |
 | skipped | Eager PyTorch cannot run the entry on the CPU. |
 
-In float64, the Bessel functions J0, J1, Y0 and Y1 can differ from eager's by more than the tolerance, and then
-count as wrong. Between 0.5 and 9, eager's are up to 8e-7 from SciPy's, and these are within 1e-14.
 Entries that draw random numbers take them from PyTorch's generator on the host, as the notes say.
 
 ## What was tried

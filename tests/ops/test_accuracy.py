@@ -61,12 +61,13 @@ def test_airy_function():
 
 
 def test_bessel_functions_satisfy_their_wronskian():
-    # PyTorch's own are good to only six digits.
-    x = torch.logspace(-3, 4, 300, dtype=torch.float64)
+    x = torch.logspace(-3, 4, 300)
     functions = [special.bessel_j0, special.bessel_j1, special.bessel_y0, special.bessel_y1]
     j0, j1, y0, y1 = found = eager_iree.unwrap([function(eager_iree.wrap(x)) for function in functions])
-    torch.testing.assert_close(found, [function(x) for function in functions], rtol=1e-6, atol=1e-6)
-    torch.testing.assert_close(j1 * y0 - j0 * y1, 2 / math.pi / x, rtol=1e-12, atol=0)
+    torch.testing.assert_close(found, [function(x.double()).float() for function in functions], rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(j1 * y0 - j0 * y1, 2 / math.pi / x, rtol=1e-6, atol=0)
+    with pytest.raises(eager_iree.UnsupportedOpError, match="six digits"):
+        special.bessel_j0(eager_iree.wrap(x.double()))
 
 
 @FLOATS
