@@ -10,9 +10,9 @@ import torch
 from torch._ops import OpOverload as Op
 from torch._ops import OpOverloadPacket as OpPacket
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["Op", "OpPacket", "TorchDispatchMode", "tree_flatten", "tree_map", "tree_map_only", "tree_unflatten"]
+__all__ = ["Op", "OpPacket", "TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 _Key = torch._C.DispatchKey
 
@@ -119,11 +119,6 @@ def fake_tensors() -> Iterator[None]:
             yield
     finally:
         fake_tensor.log.removeFilter(quiet)
-
-
-def mark_parameter(tensor: torch.Tensor) -> None:
-    """Makes `isinstance(tensor, nn.Parameter)` hold for a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
 
 
 def module_tables(module: torch.nn.Module) -> Sequence[dict[str, Any]]:

@@ -14,7 +14,8 @@ from . import host, observe, planned, views
 from .expansions import CORRECTED
 from .queue import queue
 from .reading import to_host
-from .signature import Signature, flatten
+from .scan import backend_of
+from .signature import Signature
 from .wrapper import DeviceTensor, whole_tensor
 
 aten = torch.ops.aten
@@ -86,13 +87,9 @@ def _run_on_lists(signature: Signature, args: Sequence[Any], kwargs: dict[str, A
     return results
 
 
-def _backend_in(args: Any, default: Any) -> Any:
-    return next((x._state[1].backend for x in flatten(args) if isinstance(x, DeviceTensor)), default)
-
-
 def _draw(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
     """PyTorch's generator draws the numbers, so that a seed gives eager's stream on every device."""
-    backend, name = _backend_in((args, kwargs), backend), internals.base_name(signature.op)
+    backend, name = backend_of((args, kwargs), backend), internals.base_name(signature.op)
     if name.endswith("_like") and isinstance(args[0], DeviceTensor):
         with internals.unobserved():
             args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="cpu"), *args[1:])
@@ -154,7 +151,7 @@ def _new_tangent(signature: Signature, args: Sequence[Any], kwargs: dict[str, An
     """Forward-mode autograd's zeros: for each item of a batch, a storage laid out as the primal's is."""
     batch, primal = args[0].shape[: kwargs.get("self_num_batch_dims", 0)], args[1]
     count = _storage_numel(primal)
-    zeros = dispatch(aten.zeros.default, ([*batch, count],), {"dtype": primal.dtype}, _backend_in(args, backend))
+    zeros = dispatch(aten.zeros.default, ([*batch, count],), {"dtype": primal.dtype}, backend_of(args, backend))
     strides = (*zeros.stride()[:-1], *primal.stride())
     return zeros.as_strided((*batch, *primal.shape), strides, primal.storage_offset())
 

@@ -36,7 +36,7 @@ class CpuDevice(Device):
     def __init__(self, cpu: str = "host") -> None:
         super().__init__()
         self.target = cpu_target(cpu)
-        self.queue = Queue(rt._binding.create_hal_driver("local-sync"), rt.HalDriver.create_default_device)
+        self.queue = Queue.on_host("local-sync")
         self._import = self.hal.allocator.import_host_allocation
         self._thread = threading.local()
         self._stream = keep_forever(Stream())
@@ -90,12 +90,8 @@ class CpuDevice(Device):
         return self._thread.commands
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        sizes, name, stream, thread = (
-            tuple(map(int, scalars[: spec.rank])),
-            f"record_{symbol}",
-            self._stream,
-            self._thread,
-        )
+        sizes, name = tuple(map(int, scalars[: spec.rank])), f"record_{symbol}"
+        stream, thread = self._stream, self._thread
         function, packer = self.queue.function(module, name), scalar_packer(spec)
         alone = self._block(bytearray(packer.pack(*scalars, *_tiling(spec, sizes, 1).sizes)))
         large = _tiling(spec, sizes, 2).groups > 1

@@ -53,6 +53,11 @@ class Queue:
         self._hal_module = keep_forever(rt.create_hal_module(_instance(), self.hal))
         self._loaded: dict[bytes, tuple[rt.VmContext, rt.VmModule]] = {}
 
+    @classmethod
+    def on_host(cls, driver: str) -> "Queue":
+        """A new device of one of IREE's CPU drivers, set up by the runtime flags as they are now."""
+        return cls(rt._binding.create_hal_driver(driver), rt.HalDriver.create_default_device)
+
     def load(self, module: bytes) -> tuple[rt.VmContext, rt.VmModule]:
         vm_module = rt.VmModule.copy_buffer(_instance(), module)
         return rt.VmContext(_instance(), [self._hal_module, vm_module]), vm_module

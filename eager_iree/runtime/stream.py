@@ -73,7 +73,7 @@ class Workers:
         )
         self.threads = threads
         self.pause_openmp = _find_openmp_pause()
-        self.queue = Queue(rt._binding.create_hal_driver("local-task"), rt.HalDriver.create_default_device)
+        self.queue = Queue.on_host("local-task")
         self._semaphore = self.queue.hal.create_semaphore(0)
         self._submitted = 0
         self._unretired: collections.deque[tuple[int, list[tuple[Shareable, Words]]]] = collections.deque()

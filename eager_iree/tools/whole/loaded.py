@@ -18,7 +18,7 @@ from ...runtime.memory import Block
 def _thread_pool(threads: int, process: int) -> Queue:
     """A forked child gets its own, since it inherits no threads."""
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-    return keep_forever(Queue(rt._binding.create_hal_driver("local-task"), rt.HalDriver.create_default_device))
+    return keep_forever(Queue.on_host("local-task"))
 
 
 class LoadedModule:
