@@ -6,6 +6,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
+_CACHE_LINE = 64
 _LARGE = 1 << 16
 _SMALL_BLOCKS_KEPT = 256
 # Idle blocks may raise the pool above its highest use by this share, and never exceed the cap.
@@ -15,20 +16,31 @@ _MAX_IDLE_BYTES = 4 << 30
 
 
 class Block:
-    """One allocation. `host` is its memory as bytes, where the host can reach it."""
+    """One allocation. `host` is its memory as bytes, from `address` on, where the host can reach it."""
 
-    __slots__ = ("buffer", "home", "host", "ref", "size")
+    __slots__ = ("address", "buffer", "home", "host", "ref", "size")
 
     def __init__(self, buffer: rt.HalBuffer, host: np.ndarray | None = None) -> None:
         self.buffer = buffer
         self.ref = buffer.ref
         self.host: Any = host
+        self.address = 0 if host is None else host.ctypes.data
         self.size = 0
         self.home: Callable[[Block], None] = _forget
 
 
 def _forget(block: Block) -> None:
     pass
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Host memory that starts a cache line. NumPy asks for huge pages for large arrays, which IREE does not."""
+    try:
+        raw = np.empty(count + _CACHE_LINE, np.uint8)
+    except ValueError as error:
+        raise MemoryError from error
+    start = -raw.ctypes.data % _CACHE_LINE
+    return raw[start : start + count]
 
 
 def size_class(nbytes: int) -> int:

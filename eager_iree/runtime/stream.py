@@ -1,43 +1,40 @@
 """The CPU's stream: launches run in order on IREE's workers while Python goes on.
 
-The caller's thread is one of the `threads`. When it needs a result, or is far ahead, it runs the same
-launches as the workers, and counters in each launch's scalars give every tile to exactly one of them
-(see `codegen.tiles`). So it never sleeps on the pool, and Python's time overlaps the kernels'.
+Launches wait in a ring that one long dispatch serves (see `codegen.ring`). The caller's thread is one of the
+`threads`: when it needs a result, or is far ahead, it serves the ring too. So it never sleeps on the pool, and
+Python's time overlaps the kernels'.
 """
 
 import collections
 import contextlib
 import ctypes
+import functools
+import platform
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import iree.runtime as rt
+import numpy as np
 import torch
 
-from ..compiler.codegen.constants import COUNTER_WORDS, STACK_BYTES
-from ..compiler.tiling import Tiling
+from ..compiler.codegen.constants import STACK_BYTES
+from ..compiler.codegen.ring import DONE, FIRST_SLOT, SHIFT, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN
 from .device import Queue, keep_forever
-from .memory import Block
+from .memory import Block, aligned_bytes
 
-# How long a worker stays awake for the next launch, in microseconds.
-_SPIN = 200
-# Python runs this many launches ahead, and then helps until only the second number are left.
-_MOST_AHEAD, _LEAST_AHEAD = 64, 16
-# Batches that the workers may not have looked at yet.
-_MAX_UNRETIRED = 128
+# When the ring is full, the caller helps until this many launches are left.
+_LEAST_AHEAD = SLOTS // 4
+# Whether other cores see this thread's writes in the order in which it made them.
+_ORDERED_STORES = platform.machine() in ("x86_64", "AMD64")
 
 _SOFT_PAUSE = 1
 # A bit of a Linux process's flags.
 _FORKED_WITHOUT_EXEC = 0x40
 
 _NO_RESULTS = rt.VmVariantList(0)
-
-# Runs a kernel on the caller's thread, with these scalars or else with its own, unshared ones.
-Inline = Callable[..., None]
-# A shared launch's scalars, and a view of its count of finished tiles.
-Words = tuple[Block, memoryview]
 
 
 def record(function: tuple[Any, Any], commands: Any, blocks: Sequence[Block], words: Block, groups: int) -> None:
@@ -62,148 +59,110 @@ def _find_openmp_pause() -> Callable[[int], int]:
     return lambda kind: 0
 
 
-class Workers:
+@functools.cache
+def _slot_writer(storages: int) -> Callable[..., None]:
+    return struct.Struct(f"{3 + storages + 1}Q").pack_into
+
+
+class Entry(NamedTuple):
+    """All of a launch but its storages. `module` has the kernel, and `scalars` lie at `scalars_at`."""
+
+    module: bytes
+    kernel_at: int
+    tiles: int
+    threads: int
+    scalars: np.ndarray
+    scalars_at: int
+
+
+class _Workers:
     """The `threads - 1` threads that work beside the caller's."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, module: bytes) -> None:
         rt.flags.parse_flags(
-            f"--task_topology_group_count={threads - 1}",
-            f"--task_worker_stack_size={2 * STACK_BYTES}",
-            f"--task_worker_spin_us={_SPIN}",
+            f"--task_topology_group_count={threads - 1}", f"--task_worker_stack_size={2 * STACK_BYTES}"
         )
-        self.threads = threads
-        self.pause_openmp = _find_openmp_pause()
-        self.queue = Queue.on_host("local-task")
-        self._semaphore = self.queue.hal.create_semaphore(0)
-        self._submitted = 0
-        self._unretired: collections.deque[tuple[int, list[tuple[Shareable, Words]]]] = collections.deque()
+        self._count, self._queue = threads - 1, Queue.on_host("local-task")
+        self._serve = self._queue.function(module, "record_serve")
+        self._semaphore, self._submitted = self._queue.hal.create_semaphore(0), 0
 
-    def passed(self) -> int:
-        """How many batches the workers have left behind."""
-        if len(self._unretired) > _MAX_UNRETIRED:
-            self._semaphore.wait(self._unretired[0][0])
-        return self._semaphore.query()
-
-    def recycle(self, passed: int) -> None:
-        """A late worker finds no tile left and touches no storage, but it does use a launch's counters."""
-        while self._unretired and self._unretired[0][0] <= passed:
-            for kernel, words in self._unretired.popleft()[1]:
-                kernel.spare.append(words)
-
-    def submit(self, commands: rt.HalCommandBuffer, counters: list[tuple["Shareable", Words]]) -> None:
-        semaphore, before = self._semaphore, self._submitted
-        waits, signals = [(semaphore, before)], [(semaphore, before + 1)]
-        self._unretired.append((before + 1, counters))
+    def start(self, arguments: Block) -> None:
+        commands = rt.HalCommandBuffer(self._queue.hal)
+        record(self._serve, commands, (), arguments, self._count)
+        commands.end()
+        waits, signals = [(self._semaphore, self._submitted)], [(self._semaphore, self._submitted + 1)]
         self._submitted += 1
-        self.queue.hal.queue_execute(commands, waits, signals)
-
-
-class Shareable:
-    """A kernel with its scalars, ready for one set of workers."""
-
-    def __init__(
-        self,
-        workers: Workers,
-        function: tuple[Any, Any],
-        pack: Callable[[Sequence[int]], bytes],
-        tiling: Tiling,
-        new_block: Callable[[bytearray], Block],
-    ) -> None:
-        planes, lines, lanes = tiling.sizes
-        self.workers, self.function, self.tiles = workers, function, tiling.groups
-        self.groups = workers.threads if tiling.groups > 1 else 1
-        scalars = pack((-planes, lines, lanes))
-        self._template = scalars + self.groups.to_bytes(8, "little") + bytes(8 * COUNTER_WORDS * (self.groups + 2))
-        self._finished_at = len(scalars) + 8 * COUNTER_WORDS
-        self._new_block = new_block
-        self.spare: list[Words] = []
-
-    def fresh_words(self) -> Words:
-        if self.spare:
-            words = self.spare.pop()
-            words[0].host[:] = self._template
-            return words
-        block = self._new_block(bytearray(self._template))
-        return block, memoryview(block.host)[self._finished_at : self._finished_at + 8].cast("q")
-
-
-class _Shared(NamedTuple):
-    inline: Inline
-    blocks: Sequence[Block]
-    kernel: Shareable
-    words: Words
+        self._queue.hal.queue_execute(commands, waits, signals)
 
 
 class Stream:
-    """`busy` is true while any launch is unfinished. Launches hold blocks, not arrays: a pool may hand a
-    block out again at once, since its next use comes later in the stream."""
+    """`busy` is true if any launch may be unfinished. Launches hold blocks, not arrays: a pool may hand a
+    block out again at once, since its next use comes later in the stream.
 
-    def __init__(self) -> None:
+    `run_inline(module, name, blocks, scalars)` runs a kernel on the caller's thread.
+    """
+
+    def __init__(self, new_block: Callable[[np.ndarray], Block], run_inline: Callable[..., None]) -> None:
+        self._new_block, self._run_inline = new_block, run_inline
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts with no workers, as a forked child must."""
         self.busy = False
         self._lock = threading.RLock()
-        self._workers: dict[int, Workers] = {}
-        self._shared: collections.deque[_Shared] = collections.deque()
-        # Small launches, which reach the workers only if a large one comes before they can run.
-        self._waiting: collections.deque[tuple[Inline, Sequence[Block], Callable]] = collections.deque()
+        memory = aligned_bytes(8 * WORDS)
+        memory[:] = 0
+        self._words = keep_forever(memory.data.cast("q"))
+        self._as_caller, self._as_worker = (
+            keep_forever(self._new_block(np.array([memory.ctypes.data, role], np.uint64).view(np.uint8)))
+            for role in (0, 1)
+        )
+        self._held: collections.deque[tuple[Entry, list[Block]]] = collections.deque(maxlen=SLOTS)
+        self._workers: dict[int, _Workers] = {}
+        self._pause_openmp = _find_openmp_pause()
+        self._module, self._threads, self._shifts = b"", 0, 0
 
-    def launch(
-        self, inline: Inline, blocks: Sequence[Block], share: Callable[[Workers], Shareable], threads: int
-    ) -> None:
-        """`threads` is 1 for a launch that is not worth sharing."""
+    def launch(self, entry: Entry, blocks: list[Block]) -> None:
+        module, kernel_at, tiles, threads, _, scalars_at = entry
+        words = self._words
         with self._lock:
+            number = words[WRITTEN]
+            if number - words[DONE] == SLOTS:
+                self._serve(number - _LEAST_AHEAD)
+            place = 8 * (FIRST_SLOT + number % SLOTS * SLOT_WORDS)
+            addresses = [block.address for block in blocks]
+            _slot_writer(len(blocks))(words, place, kernel_at, tiles, threads, *addresses, scalars_at)
+            self._module = module
+            if not _ORDERED_STORES:
+                self._serve(0)
             self.busy = True
-            shared = self._forget_finished()
-            if threads == 1:
-                self._waiting.append((inline, blocks, share))
-                if not shared or len(self._waiting) > _MOST_AHEAD:
-                    self.finish()
-                return
-            if threads not in self._workers:
-                self._workers[threads] = keep_forever(Workers(threads))
-            if not shared or shared[0].kernel.workers.threads != threads:
+            self._held.append((entry, blocks))
+            words[WRITTEN] = number + 1
+            if threads > 1:
+                self._pause_openmp(_SOFT_PAUSE)
+                if threads != self._threads or not words[SHIFT]:
+                    self._start_workers(threads)
+            elif not words[SHIFT]:
                 self.finish()
-                self.busy = True
-            self._waiting.append((inline, blocks, share))
-            self._submit(self._workers[threads])
-            if len(shared) > _MOST_AHEAD:
-                self._help(_LEAST_AHEAD)
 
-    def _forget_finished(self) -> collections.deque[_Shared]:
-        shared = self._shared
-        while shared and shared[0].words[1][0] == shared[0].kernel.tiles:
-            shared.popleft()
-        return shared
-
-    def _submit(self, workers: Workers) -> None:
-        workers.pause_openmp(_SOFT_PAUSE)
-        passed = workers.passed()
-        self._forget_finished()  # Their counters are about to be reused.
-        workers.recycle(passed)
-        commands, batch = rt.HalCommandBuffer(workers.queue.hal), []
-        for inline, blocks, share in self._waiting:
-            kernel = share(workers)
-            words = kernel.fresh_words()
-            record(kernel.function, commands, blocks, words[0], kernel.groups)
-            batch.append(_Shared(inline, blocks, kernel, words))
-        commands.end()
+    def _start_workers(self, threads: int) -> None:
+        if threads not in self._workers:
+            self._workers[threads] = keep_forever(_Workers(threads, self._module))
+        self._threads, self._shifts = threads, self._shifts + 1
         try:
-            workers.submit(commands, [launch[2:] for launch in batch])
-        finally:  # Even after Ctrl-C, each launch must be in exactly one list.
-            self._shared += batch
-            self._waiting.clear()
+            self._words[SHIFT] = self._shifts
+            self._workers[threads].start(self._as_worker)
+        except BaseException:
+            self._words[SHIFT] = 0
+            raise
 
-    def _help(self, keep: int) -> None:
-        shared = self._shared
-        while len(shared) > keep:
-            inline, blocks, kernel, (words, finished) = shared[0]
-            if finished[0] != kernel.tiles:
-                inline(blocks, words)
-            shared.popleft()
+    def _serve(self, until: int) -> None:
+        self._words[UNTIL] = until
+        self._run_inline(self._module, "record_serve", (), self._as_caller)
 
     def finish(self) -> None:
         with self._lock:
-            self._help(0)
-            while self._waiting:
-                inline, blocks, _ = self._waiting.popleft()
-                inline(blocks)
-            self.busy = False
+            if self.busy:
+                self._serve(self._words[WRITTEN])
+                self.busy = False
+                self._held.clear()

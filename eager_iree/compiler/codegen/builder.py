@@ -219,11 +219,10 @@ class Builder:
         where, types = self._indexed(memory, at, offsets, mask)
         self.line(f"vector.scatter {where}, {value} : {types}")
 
-    def fetch_add(self, memory: Memory, at: Register, amount: int) -> Register:
-        """Adds atomically, and gives the old value as an index."""
-        operands = f"{self.const(amount, memory.element)}, {memory.name}[{at}]"
-        types = f"({memory.element}, {memory.type}) -> {memory.element}"
-        return self.index(self.define(f"memref.atomic_rmw addi {operands} : {types}", memory.element))
+    def binding(self, layout: str, number: int, element: str, length: int) -> Memory:
+        type_ = f"memref<?x{element}, #hal.descriptor_type<storage_buffer>>"
+        text = f"hal.interface.binding.subspan layout({layout}) binding({number}) : {type_}{{{self.const(length)}}}"
+        return Memory(self.define(text, element).name, type_, element)
 
     def transpose(self, rows: Registers) -> list[Register]:
         """The columns of a square of vectors."""

@@ -1,17 +1,17 @@
 """Wraps kernels in an IREE module: one executable, and host functions that launch each kernel.
 
 For a kernel `k`, `record_k(commands, storages..., scalars, groups)` adds its dispatch to a command
-buffer, and `run_k(storages..., scalars, groups)` runs it and waits. They take raw buffers, so a launch
-allocates nothing. On `local-sync`, the command buffer of `open_inline()` runs each dispatch as it is
-recorded.
+buffer. It takes raw buffers, so a launch allocates nothing. On `local-sync`, the command buffer of
+`open_inline()` runs each dispatch as it is recorded. Every CPU module also has the ring's `serve` and `locate`.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...graph.spec import Spec
 from ..target import Target
-from . import gpu_loops, gpu_matmul, gpu_module, loops, matmul
+from . import gpu_loops, gpu_matmul, gpu_module, loops, matmul, ring
+from .builder import Builder
 from .constants import STACK_BYTES
 from .frame import Frame, Machine
 from .gpu_team import THREADS
@@ -63,7 +63,8 @@ _FUNCTION = """\
         }}"""
 
 _HOST = """\
-  util.func public @record_{symbol}(%commands: !hal.command_buffer, {parameters}) attributes {{iree.abi.stub}} {{
+  util.func public @record_{symbol}(%commands: !hal.command_buffer, {parameters}, %groups: index)
+      attributes {{iree.abi.stub}} {{
     %start = arith.constant 0 : index
     %one = arith.constant 1 : index
     %whole = arith.constant -1 : index
@@ -74,22 +75,6 @@ _HOST = """\
         workgroups([%groups, %one, %one]) bindings([{bindings}]) flags("None")
     hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
         source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")
-    util.return
-  }}
-  util.func public @run_{symbol}({parameters}) attributes {{iree.abi.stub}} {{
-    %any = arith.constant -1 : i64
-    %forever = arith.constant -1 : i32
-    %now = util.null : !hal.fence
-    %device = util.global.load @device : !hal.device
-    %commands = hal.command_buffer.create device(%device : !hal.device) mode(OneShot)
-        categories("Transfer|Dispatch") affinity(%any) : !hal.command_buffer
-    util.call @record_{symbol}(%commands, {names}) : (!hal.command_buffer, {types}) -> ()
-    hal.command_buffer.finalize<%commands : !hal.command_buffer>
-    %done = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
-    hal.device.queue.execute<%device : !hal.device> affinity(%any) wait(%now) signal(%done)
-        commands(%commands) flags("None")
-    %status = hal.fence.await until([%done]) timeout_millis(%forever) flags("None") : i32
-    util.status.check_ok %status, "the kernel failed"
     util.return
   }}"""
 
@@ -102,21 +87,33 @@ def _machine(target: Target, attribute: str) -> Machine:
     return Machine(int(size.group(1)) if size else 16, 32 if many else 16, True)
 
 
-def _host_functions(symbol: str, count: int) -> str:
+def _host_function(symbol: str, count: int) -> str:
     buffers = [f"%buffer{i}" for i in range(count)]
-    names, types = [*buffers, "%groups"], ["!hal.buffer"] * count + ["index"]
     return _HOST.format(
         symbol=symbol,
-        parameters=", ".join(f"{name}: {type_}" for name, type_ in zip(names, types)),
+        parameters=", ".join(f"{buffer}: !hal.buffer" for buffer in buffers),
         bindings=", ".join(f"({buffer} : !hal.buffer)[%start, %whole]" for buffer in buffers),
-        names=", ".join(names),
-        types=", ".join(types),
     )
+
+
+def _bodies(
+    kernels: Sequence[tuple[str, Spec, Program]], machine: Machine, x86: bool
+) -> Iterator[tuple[str, int, Builder]]:
+    """The symbol, the number of bindings and the code of each function."""
+    for symbol, spec, program in kernels:
+        count = len(spec.bindings) + 1
+        frame = Frame(spec, program, machine, f"#layout{count}")
+        products, others = (gpu_matmul, gpu_loops) if machine.is_gpu else (matmul, loops)
+        (products if spec.kind == "matmul" else others).emit(frame)
+        yield symbol, count, frame.builder
+    if not machine.is_gpu:
+        yield "serve", 1, ring.serve("#layout1", x86)
+        yield "locate", 1, ring.locate("#layout1", [symbol for symbol, _, _ in kernels])
 
 
 def write_module(kernels: Sequence[tuple[str, Spec, Program]], target: Target, attribute: str) -> str:
     """`attribute` is the target's `#hal.executable.target`."""
-    machine = _machine(target, attribute)
+    machine, x86 = _machine(target, attribute), "x86_64" in attribute
     if target.gpu is not None:
         attribute = gpu_module.executable_target(target.device, target.gpu)
     else:
@@ -124,20 +121,17 @@ def write_module(kernels: Sequence[tuple[str, Spec, Program]], target: Target, a
         settings = f"{limit}, debug_symbols = false, link_ukernel_bitcode = false"
         attribute = re.sub(r"max_stack_allocation_size = \d+ : i64", settings, attribute)
     workgroup = f" workgroup_size = [{THREADS}, 1, 1]" if target.is_gpu else ""
-    products, others = (gpu_matmul, gpu_loops) if target.is_gpu else (matmul, loops)
-    layouts, exports, functions, hosts = {}, [], [], [gpu_module.BARRIER] if target.is_gpu else []
-    for ordinal, (symbol, spec, program) in enumerate(kernels):
-        count = len(spec.bindings) + 1
+    functions, hosts = ([], [gpu_module.BARRIER]) if target.is_gpu else ([ring.jump(x86)], [])
+    layouts, exports = {}, []
+    for ordinal, (symbol, count, body) in enumerate(_bodies(kernels, machine, x86)):
         layout = f"#layout{count}"
         bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * count)
         layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"
-        frame = Frame(spec, program, machine, layout)
-        (products if spec.kind == "matmul" else others).emit(frame)
         exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
-        functions.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=frame.builder.text(" " * 10)))
+        functions.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=body.text(" " * 10)))
         if target.is_gpu:
             functions.append(gpu_module.ANY_GROUP_COUNT.format(symbol=symbol))
-        hosts.append(_host_functions(symbol, count))
+        hosts.append(_host_function(symbol, count))
     return _MODULE.format(
         target=attribute,
         layouts="\n".join(layouts.values()),

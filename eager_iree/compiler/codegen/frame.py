@@ -33,20 +33,14 @@ class Frame:
         self.builder = b = Builder()
         stored = STORAGE_TYPES | ({"f16": "i16"} if machine.is_gpu else {})
         elements = [stored[binding.dtype] for binding in spec.bindings] + ["i64"]
-        *self.bindings, self.words = (self._bind(i, element, layout) for i, element in enumerate(elements))
+        # Only the types need a length: the scheduler has kept every access within its storage.
+        length = (1 << 31) - 1 if machine.is_gpu else 1 << 56
+        *self.bindings, self.words = (b.binding(layout, i, element, length) for i, element in enumerate(elements))
         words = [b.index(b.load(self.words, i)) for i in range(spec.geometry_length)]
         geometry = spec.geometry(words)
         self.sizes: list[Register] = list(geometry.sizes)  # type: ignore[arg-type]
         self.accesses: list[tuple[Register, list[Register]]] = geometry.accesses  # type: ignore[assignment]
         self.values = [self._value(spec.geometry_length + i, dtype) for i, dtype in enumerate(spec.value_dtypes)]
-
-    def _bind(self, number: int, element: str, layout: str) -> Memory:
-        b = self.builder
-        type_ = f"memref<?x{element}, #hal.descriptor_type<storage_buffer>>"
-        # Only the type needs a length: the scheduler has kept every access within its storage.
-        length = b.const((1 << 31) - 1 if self.machine.is_gpu else 1 << 56)
-        text = f"hal.interface.binding.subspan layout({layout}) binding({number}) : {type_}{{{length}}}"
-        return Memory(b.define(text, element).name, type_, element)
 
     def _value(self, position: int, dtype: str) -> Register:
         word = self.builder.load(self.words, position)

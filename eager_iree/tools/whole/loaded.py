@@ -1,6 +1,7 @@
 """Calls the `main` of an ordinary IREE module on the eager backend's arrays."""
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -44,7 +45,7 @@ class LoadedModule:
         return [self._array(results.get_as_object(i, rt.HalBufferView), dtype) for i, dtype in enumerate(dtypes)]
 
     def _array(self, view: rt.HalBufferView, dtype: torch.dtype) -> Array:
-        array = Array(self._device, Block(view.get_buffer()), tuple(view.shape), dtype)
-        if array.nbytes and not self._device.target.is_gpu:
-            array.block.host = view.map().asarray([array.nbytes], np.dtype(np.uint8))
-        return array
+        nbytes = math.prod(view.shape) * dtype.itemsize
+        mapped = nbytes and not self._device.target.is_gpu
+        host = view.map().asarray([nbytes], np.dtype(np.uint8)) if mapped else None
+        return Array(self._device, Block(view.get_buffer(), host), tuple(view.shape), dtype)
