@@ -103,6 +103,9 @@ class TorchMLIREagerBackend(abc.ABC):
         """An array over part of another, from byte `start`; None if there can be none."""
         return None
 
+    def _has_attention_kernel(self) -> bool:
+        return False
+
     def _shares_memory_with(self, other: "TorchMLIREagerBackend") -> bool:
         return other is self
 

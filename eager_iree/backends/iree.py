@@ -112,6 +112,9 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
     def _view(self, array: Any, size: tuple[int, ...], dtype: torch.dtype, start: int) -> Any:
         return array.view(size, dtype, start) if self._adopt(array) is array else None
 
+    def _has_attention_kernel(self) -> bool:
+        return not self._device.target.is_gpu
+
     def _shares_memory_with(self, other: TorchMLIREagerBackend) -> bool:
         return type(other) is type(self) and other._device is self._device
 

@@ -13,12 +13,15 @@ _SCALAR_TYPES |= {"i1": 11, "bf16": 15}
 
 _CONSTANTS = {
     "%one": ("torch.constant.int 1", "!torch.int"),
+    "%two": ("torch.constant.int 2", "!torch.int"),
     "%true": ("torch.constant.bool true", "!torch.bool"),
     "%false": ("torch.constant.bool false", "!torch.bool"),
     "%none": ("torch.constant.none", "!torch.none"),
     "%trunc": ('torch.constant.str "trunc"', "!torch.str"),
     "%row": ("torch.prim.ListConstruct %one : (!torch.int) -> !torch.list<int>", "!torch.list<int>"),
 }
+# Its operands have a batch dimension before the rows.
+_ATTENTION_CONSTANTS = {"%row": (_CONSTANTS["%row"][0].replace("%one", "%two"), _CONSTANTS["%row"][1])}
 
 # A node's ATen op, and the constants that follow its operands. Other nodes have their op's name.
 _OPS = {
@@ -75,9 +78,11 @@ def _literal(node: Node) -> str:
 
 def to_torch_dialect(spec: Spec, label: str = "") -> str:
     """A module with one function, `@kernel`. `label` names the op that it was made for."""
-    full = {"map": "?", "matmul": "?,?,?"}.get(spec.kind, "?,?")
-    shapes = {SCALAR: "", PER_ROW: "?,1", FULL: full}
-    types = {name: type_ for name, (_, type_) in _CONSTANTS.items()}
+    full = {"map": "?", "matmul": "?,?,?", "attention": "?,?,?"}.get(spec.kind, "?,?")
+    shapes = {SCALAR: "", PER_ROW: full[:-1] + "1", FULL: full}
+    known = _CONSTANTS | (_ATTENTION_CONSTANTS if spec.kind == "attention" else {})
+    types = {name: type_ for name, (_, type_) in known.items()}
+    scores = next(node for node in spec.nodes if node.op == "matmul") if spec.kind == "attention" else None
     for i, (node, level) in enumerate(zip(spec.nodes, levels(spec))):
         types[f"%{i}"] = f"!torch.vtensor<[{shapes[level]}],{node.dtype}>"
     parameters, body, used = [], [], {"%one"}
@@ -101,13 +106,19 @@ def to_torch_dialect(spec: Spec, label: str = "") -> str:
             types[f"%dtype{i}"] = "!torch.int"
             body.append(f"%dtype{i} = torch.constant.int {_SCALAR_TYPES[node.dtype]}")
             op, operands = "to.dtype", [*operands, f"%dtype{i}", "%false", "%false", "%none"]
+        elif node is scores:
+            keys = types["%keys"] = types[operands[1]]
+            signature = f"{keys}, !torch.int, !torch.int -> {keys}"
+            body.append(f"%keys = torch.aten.transpose.int {operands[1]}, %one, %two : {signature}")
+            op, operands = "bmm", [operands[0], "%keys"]
+            used.add("%two")
         else:
             op, *constants = _OPS.get(node.op, node.op).split()
             operands += constants
         used.update(operands)
         signature = ", ".join(types[operand] for operand in operands)
         body.append(f"{name} = torch.aten.{op} {', '.join(operands)} : {signature} -> {types[name]}")
-    body[:0] = [f"{name} = {text}" for name, (text, _) in _CONSTANTS.items() if name in used]
+    body[:0] = [f"{name} = {text}" for name, (text, _) in known.items() if name in used]
     results = [f"%{node}" for node in spec.results]
     result_types = ", ".join(types[result] for result in results)
     body.append(f"return {', '.join(results)} : {result_types}")

@@ -32,6 +32,9 @@ def microseconds(spec: Spec, sizes: Sequence[int]) -> float:
     if spec.kind == "matmul":
         batch, m, n, k = _extents(spec, sizes)
         return batch * n * (k * (m / 40e3 + 1 / 3e3) + m / 4e3)
+    if spec.kind == "attention":
+        *batch_sizes, queries, keys, features = sizes
+        return math.prod(batch_sizes) * keys * (queries * (2 * features + 30) / 40e3 + features / 3e3)
     cycles = sum(_SLOW_OPS.get(node.op, 1) for node in spec.nodes if node.op not in ("scalar", "const"))
     cycles += sum({"fixed": 0, "unit": 5, "across": 12}.get(access.step, 30) for access in spec.accesses)
     return math.prod(sizes) * cycles / (3e3 if spec.kind == "serial" else 40e3)
@@ -41,6 +44,8 @@ def _extents(spec: Spec, sizes: Sequence[int]) -> list[int]:
     if spec.kind == "matmul":
         ends = [sum(spec.ranks[: i + 1]) for i in range(4)]
         return [math.prod(sizes[end - rank : end]) for end, rank in zip(ends, spec.ranks)]
+    if spec.kind == "attention":
+        return [math.prod(sizes[:3]), sizes[3], 1]
     outer = [*sizes[: spec.ranks[0]], *([] if spec.kind in ("map", "columns") else [1])]
     return [math.prod(outer[:-2]), *outer[-2:]]
 
@@ -54,7 +59,9 @@ def tile_for_cpu(spec: Spec, sizes: Sequence[int], threads: int) -> Tiling:
     wanted = int(min(max(time / _TILE_MICROSECONDS, threads), threads * _TILES_PER_THREAD))
     turned = any(access.step == "across" for access in spec.accesses)
     units, order = (1, _TURNED_LINES if turned else 1, PANEL), (0, 1, 2)
-    if spec.kind == "matmul":
+    if spec.kind == "attention":
+        units = (1, PANEL, 1)
+    elif spec.kind == "matmul":
         # Tiles that share columns each pack them, so rows are cut last, and only to feed every thread.
         units, order = (1, TILE_ROWS, PANEL), (0, 2, 1)
         if lines <= THIN_ROWS and spec.accesses[1].step == "unit":

@@ -35,7 +35,7 @@ def apply_rule(
     numbers = [Argument(first_number + i, kind) for i, kind in enumerate(call.number_kinds)]
     args, kwargs = bind(signature.op, signature.form, *call.fill(operands, numbers))
     in_place = args[0] if signature.targets and not signature.outs else None
-    with context.tracing(results, in_place) as tracing:
+    with context.tracing(results, in_place, call.backend._has_attention_kernel()) as tracing:
         returned = call.rule.function(*args, **kwargs)
     values: list[Any] = flatten(returned) if results else []
     if len(values) != len(results):

@@ -270,6 +270,8 @@ class Expr(Value):
         """``sum``, ``prod``, ``max`` or ``min`` (which pass NaN on), keeping the dimensions."""
         x, dims = self.widen(), self.dims(dims)
         anchor = Anchor("reduce", x.shape, dims)
+        if x.anchor is not None and x.anchor.kind == "attention":
+            return Expr("reduce", x.dtype, anchor.row_shape, (x,), kind, x.anchor)
         if 0 in x.shape:
             return full(anchor.row_shape, identity(kind, x.dtype), x.dtype)
         if anchor.row_shape == x.shape:
@@ -466,6 +468,18 @@ def matmul(a: Expr, b: Expr) -> Expr:
     if a.attr.strides[-2] and a.attr.strides[-1] > 1 and b.shape[-1] > _WIDE_PRODUCT:
         a = a.copy()  # The kernel reads the left operand along its rows, once per panel of columns.
     return contract(a.unsqueeze(-2), b.realize().transpose().unsqueeze(-3))
+
+
+def attention_dot(a: Expr, b: Expr, dim: int) -> Expr:
+    """The sum of `a * b` along `dim`, as one of an attention kernel's two products.
+
+    Dimensions are three of batch, then queries, keys and features. The first product, over the features, starts
+    the kernel; then come a maximum and a sum over the keys, and the second product, over the keys too.
+    """
+    a, b = a.widen(), b.widen()
+    whole = st.broadcast(a.shape, b.shape)
+    shape = Anchor("reduce", whole, a.dims(dim)).row_shape
+    return Expr("dot", a.dtype, shape, (a, b), anchor=a.anchor or Anchor("attention", whole, identity=object()))
 
 
 def concatenate(parts: Sequence[Expr], dim: int, strides: st.Shape | None = None) -> Expr:

@@ -48,8 +48,10 @@ def lower(kernel: Kernel) -> Launch:
 
     stores = [aligned(write.place) for write in kernel.writes if write.index is None]
     leaves = [aligned(node.attr) for node in kernel.nodes if node.op in ("load", "position")]
-    if product is None:
-        operands: list[Place] = []
+    operands: list[Place] = []
+    if kernel.anchor is not None and kernel.anchor.kind == "attention":
+        loops = _Loops("attention", [[[0], [1], [2]], [[3]], [[4]], [[5]]], None)
+    elif product is None:
         loops = _loop_nest(kernel, stores, leaves)
     else:
         loops, operands = _product_nest(shape, rank, [product.left, product.right], stores + leaves)
@@ -169,10 +171,12 @@ class _Builder:
             self.offsets.append((len(self.scalars), place.buffer.slot))
         strides = [place.strides[group[-1]] if group else 0 for group in self.dims]
         self.scalars += [place.offset, *strides]
-        if step is None:
+        if self.loops.kind == "attention":
+            step = "any" if place.buffer is None else "unit"
+        elif step is None:
             stride = 1 if self.loops.lane is None else place.strides[self.loops.lane[-1]]
             step = "fixed" if stride == 0 else "unit" if stride == 1 else "any"
-        rows = len(self.loops.groups[-1]) if self.loops.kind != "matmul" else 0
+        rows = len(self.loops.groups[-1]) if self.loops.kind not in ("matmul", "attention") else 0
         self.accesses.append(Access(step, per_row=rows > 0 and not any(strides[-rows:])))
         return len(self.accesses) - 1
 
@@ -216,6 +220,8 @@ class _Builder:
             number = self.node(op, dtype, ids, (self.binding(value.attr, dtype),))
         elif op == "matmul":
             number = self.node(op, dtype, self.operands)
+        elif op == "dot":
+            number = self.node("matmul", dtype, ids)
         else:
             number = self.node(value.attr if op in ("reduce", "scan") else op, dtype, ids)
         self.ids[value] = number

@@ -1,7 +1,7 @@
 """The values of a traced call, and the rules that keep each one computable in a single kernel.
 
-A value has at most one *anchor*: a reduction (or several over the same rows), a scan or a matrix
-product. When an operation would break that, it first stores an operand in a temporary buffer. Views
+A value has at most one *anchor*: a reduction (or several over the same rows), a scan, a matrix
+product or an attention. When an operation would break that, it first stores an operand in a temporary buffer. Views
 cost nothing: they change the strides of the leaves.
 """
 
@@ -55,6 +55,8 @@ class Anchor(NamedTuple):
         return tuple(1 if dim in self.dims else size for dim, size in enumerate(self.domain))
 
     def admits(self, shape: Shape) -> bool:
+        if self.kind == "attention":
+            return True
         return shape == self.domain or (self.kind == "reduce" and shape == self.row_shape)
 
 
@@ -266,7 +268,7 @@ def count_products(buffers: Sequence[Buffer]) -> int:
     seen, stack, products = set(buffers), list(buffers), set()
     while stack:
         for node in walk(root for write in stack.pop().writes for root in write.roots):
-            if node.op == "matmul":
+            if node.op in ("matmul", "dot"):
                 products.add(node)
             stack += [source for source in node.sources if source not in seen]
             seen.update(node.sources)

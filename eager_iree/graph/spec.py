@@ -7,22 +7,27 @@ not in the spec: they are the launch's scalars, in this order:
 2. for each access, its offset and one stride per dimension, in elements;
 3. the value of each ``scalar`` node.
 
-| kind      | ranks            | loops                                                          |
-|-----------|------------------|----------------------------------------------------------------|
-| `map`     | (outer, 0)       | elementwise; vector lanes along the last outer dimension       |
-| `rows`    | (outer, row)     | reductions over the row; lanes along the last row dimension    |
-| `columns` | (outer, row)     | rows run in order; lanes along the last outer dimension        |
-| `serial`  | (outer, row)     | rows run in order; no lanes                                    |
-| `matmul`  | (batch, m, n, k) | accesses 0 and 1 are contracted over k; lanes along the last n |
+| kind        | ranks            | loops                                                          |
+|-------------|------------------|----------------------------------------------------------------|
+| `map`       | (outer, 0)       | elementwise; vector lanes along the last outer dimension       |
+| `rows`      | (outer, row)     | reductions over the row; lanes along the last row dimension    |
+| `columns`   | (outer, row)     | rows run in order; lanes along the last outer dimension        |
+| `serial`    | (outer, row)     | rows run in order; no lanes                                    |
+| `matmul`    | (batch, m, n, k) | accesses 0 and 1 are contracted over k; lanes along the last n |
+| `attention` | (3, 1, 1, 1)     | batch, queries, keys, features: a softmax between two products |
+
+Only IREE's CPU backend is given `attention`. Its loads are contiguous along the features, or a mask's along
+the keys. Its one integer scalar says how far past a query's position a key can lie and still be visible.
 """
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["map", "rows", "columns", "serial", "matmul"]
+Kind = Literal["map", "rows", "columns", "serial", "matmul", "attention"]
 Step = Literal["fixed", "unit", "any", "across"]
 Number = bool | int | float
 
+MAX_HEAD_SIZE = 256
 ITEM_SIZES = {"i1": 1, "ui8": 1, "si8": 1, "si16": 2, "si32": 4, "si64": 8}
 ITEM_SIZES |= {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 

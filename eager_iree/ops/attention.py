@@ -1,15 +1,17 @@
 """Scaled dot-product attention, and its gradient.
 
-Long sequences run a block of queries at a time, so that memory grows with the length and not its square,
-and a causal block skips the keys that it cannot see.
+On the CPU, attention is one kernel. Its gradient, and other devices, take separate products: there, long
+sequences run a block of queries at a time, so that memory grows with the length and not its square, and a
+causal block skips the keys that it cannot see.
 """
 
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..graph.expr import Expr, arange, contract, full, matmul, where
-from .context import result, result_layout
+from ..graph.expr import Expr, arange, attention_dot, contract, full, matmul, where
+from ..graph.spec import MAX_HEAD_SIZE
+from .context import has_attention_kernel, result, result_layout
 from .normalization import safe_softmax_parts, softmax_backward
 from .registry import aten, rule
 
@@ -49,14 +51,28 @@ def _blocks(query: Expr, key: Expr, causal: bool) -> Iterator[_Block]:
             yield _Block((first, min(samples, batch - first)), (start, count), (0, seen))
 
 
+def _spread_mask(mask: Expr | None, query: Expr, key: Expr) -> Expr | None:
+    if mask is None:
+        return None
+    return (_by_group(mask, key.shape[1]) if mask.ndim == 4 else mask).expand((*query.shape[:4], key.shape[3]))
+
+
+def _masked(scores: Expr, mask: Expr | None, reach: int) -> Expr:
+    """Hides the keys that lie more than `reach` past their query. So one kernel serves causal calls and others."""
+    ahead = arange(scores.shape[4], 4, scores.ndim) - arange(scores.shape[3], 3, scores.ndim)
+    return where(ahead <= reach, scores if mask is None else scores + mask, -math.inf)
+
+
 def _scores(block: _Block, query: Expr, key: Expr, mask: Expr | None, causal: bool, scale: float) -> Expr:
     scores = matmul(block.of_queries(query), block.of_keys(key).transpose()) * scale
-    if mask is not None:
-        mask = _by_group(mask, key.shape[1]) if mask.ndim == 4 else mask
-        scores = scores + block.of_queries(mask.expand((*query.shape[:4], key.shape[3]))).narrow(4, *block.keys)
-    # Every key is visible unless the call is causal: one kernel serves both.
-    reach = block.queries[0] if causal else key.shape[3]
-    return where(arange(block.keys[1]) - arange(block.queries[1], 0, 2) <= reach, scores, -math.inf)
+    mask = mask and block.of_queries(mask).narrow(4, *block.keys)
+    return _masked(scores, mask, block.queries[0] if causal else key.shape[3])
+
+
+def _fits_one_kernel(*operands: Expr | None) -> bool:
+    given = [x for x in operands if x is not None]
+    contiguous = all(x.op == "load" and x.numel() and (x.shape[-1] == 1 or x.attr.strides[-1] == 1) for x in given)
+    return has_attention_kernel() and contiguous and given[0].shape[-1] <= MAX_HEAD_SIZE
 
 
 def _scale(query: Expr, scale: float | None) -> float:
@@ -73,11 +89,18 @@ def attention(
 ) -> Any:
     groups, outputs = key.shape[1], (_blank_result(0), _blank_result(1))
     query, key, value, attended, log_totals = (_by_group(x, groups) for x in (query, key, value, *outputs))
+    mask, scale = _spread_mask(attn_mask, query, key), _scale(query, scale)
+    if _fits_one_kernel(query, key, value, attended, mask):
+        scores = attention_dot(query.unsqueeze(4), key.unsqueeze(3), 5) * scale
+        scores = _masked(scores, mask and mask.unsqueeze(5), 0 if causal else key.shape[3])
+        weights, factor, log_total = safe_softmax_parts(scores, 4)
+        attended.unsqueeze(4).assign((attention_dot(weights, value.unsqueeze(3), 4) * factor).to(attended.dtype))
+        log_totals.unsqueeze(4).unsqueeze(5).assign(log_total.to(log_totals.dtype))
+        return outputs
     blocks = list(_blocks(query, key, causal))
     for block in blocks:
-        scores = _scores(block, query, key, attn_mask, causal, _scale(query, scale))
-        weights, log_total = safe_softmax_parts(scores, -1)
-        mixed = matmul(weights.to(value.dtype), block.of_keys(value))
+        weights, factor, log_total = safe_softmax_parts(_scores(block, query, key, mask, causal, scale), -1)
+        mixed = matmul((weights * factor).to(value.dtype), block.of_keys(value))
         if len(blocks) == 1:
             return mixed, log_total
         block.of_queries(attended).assign(mixed.to(attended.dtype))
@@ -96,10 +119,10 @@ def attention_backward(*args: Any, attn_mask: Any, scale: float | None) -> Any:
     groups, outputs = tensors[2].shape[1], [_blank_result(number) for number in range(3)]
     grad, query, key, value, _, log_totals = (_by_group(x, groups) for x in tensors)
     query_grad, *totals = (_by_group(x, groups) for x in outputs)
-    factor, dtype = _scale(query, scale), query.dtype
+    mask, factor, dtype = _spread_mask(attn_mask, query, key), _scale(query, scale), query.dtype
     sums: list[Expr] = []
     for block in _blocks(query, key, causal=False) if key.numel() and query.numel() else ():
-        scores = _scores(block, query, key, attn_mask, causal, factor)
+        scores = _scores(block, query, key, mask, causal, factor)
         weights = (scores - block.of_queries(log_totals).unsqueeze(-1)).exp().realize()
         weight_grad = matmul(block.of_queries(grad), block.of_keys(value).transpose())
         score_grad = (softmax_backward(weight_grad, weights, -1) * factor).to(dtype).realize()

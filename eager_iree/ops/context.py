@@ -24,6 +24,7 @@ class Tracing:
 
     results: Sequence[Meta | None]
     in_place: Expr | None
+    has_attention_kernel: bool
     checks: list[tuple[Expr, str]] = dataclasses.field(default_factory=list)
 
 
@@ -31,8 +32,8 @@ _current: contextvars.ContextVar[Tracing] = contextvars.ContextVar("tracing")
 
 
 @contextlib.contextmanager
-def tracing(results: Sequence[Meta | None], in_place: Expr | None) -> Iterator[Tracing]:
-    token = _current.set(Tracing(results, in_place))
+def tracing(results: Sequence[Meta | None], in_place: Expr | None, has_attention_kernel: bool) -> Iterator[Tracing]:
+    token = _current.set(Tracing(results, in_place, has_attention_kernel))
     try:
         yield _current.get()
     finally:
@@ -50,6 +51,11 @@ def result_layout(number: int = 0) -> st.Shape:
     """Dense strides for a temporary that can then become this result without a copy."""
     meta = result(number)
     return meta.strides if st.is_dense(meta.shape, meta.strides) else st.dense(meta.shape)
+
+
+def has_attention_kernel() -> bool:
+    """Whether the call's backend takes kernels of the kind `attention`."""
+    return _current.get().has_attention_kernel
 
 
 def writable(x: Expr) -> Expr:

@@ -17,19 +17,21 @@ def softmax(x: Expr, dim: int, half_to_float: bool = False) -> Expr:
     return weights * (1 / weights.sum(dim))
 
 
-def safe_softmax_parts(x: Expr, dim: int) -> tuple[Expr, Expr]:
-    """Softmax with zeros for a row that is all -inf, and each row's log-sum-exp (zero for such a row)."""
+def safe_softmax_parts(x: Expr, dim: int) -> tuple[Expr, Expr, Expr]:
+    """Two factors of a softmax that has zeros for a row that is all -inf, the second of them one per row; and
+    each row's log-sum-exp (zero for such a row)."""
     peak = x.max(dim)
     hidden = peak.eq(-math.inf)
     shift = where(hidden, 0, peak)
     weights = (x - shift).exp()
     total = where(hidden, 1, weights.sum(dim))
-    return weights * (1 / total), shift + total.log()
+    return weights, 1 / total, shift + total.log()
 
 
 @rule(aten._safe_softmax, any_size=True)
 def safe_softmax(x: Expr, dim: int, dtype: Any = None) -> Expr:
-    return safe_softmax_parts(x.to(dtype or x.dtype), dim)[0]
+    weights, factor, _ = safe_softmax_parts(x.to(dtype or x.dtype), dim)
+    return weights * factor
 
 
 @rule(aten._log_softmax, any_size=True)

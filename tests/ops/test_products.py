@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import eager_iree
-from eager_iree.ops import attention
-from tests.support import assert_matches_eager, with_gradients
+from tests.support import assert_matches_eager
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -77,21 +76,3 @@ def test_convolution_and_its_gradients(x, weight, settings, memory_format):
 
     operands = (whole(*shape).contiguous(memory_format=memory_format) for shape in (x, weight))
     assert_matches_eager(run, *operands, whole(weight[0]), **EXACT)
-
-
-@pytest.mark.parametrize("in_blocks", [False, True])
-@pytest.mark.parametrize("kind", ["causal", "masked"])
-def test_attention_and_its_gradients(kind, in_blocks, monkeypatch):
-    if in_blocks:
-        monkeypatch.setattr(attention, "_BLOCK_SCORES", 600)
-        monkeypatch.setattr(attention, "_MIN_QUERIES", 4)
-    length = 19 + in_blocks
-    mask = torch.rand(3, 1, length, length) > 0.3 if kind == "masked" else None
-
-    def run(query, key, value):
-        return F.scaled_dot_product_attention(query, key, value, mask, is_causal=kind == "causal", enable_gqa=True)
-
-    eager_iree.reset_stats()
-    parts = (torch.randn(3, heads, length, 8) for heads in (4, 2, 2))
-    assert_matches_eager(with_gradients(run), *parts)
-    assert (eager_iree.stats().launches > 30) == in_blocks

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from ...graph.spec import Spec
 from ..target import Target
-from . import gpu_loops, gpu_matmul, gpu_module, loops, matmul, ring
+from . import attention, gpu_loops, gpu_matmul, gpu_module, loops, matmul, ring
 from .builder import Builder
 from .constants import STACK_BYTES
 from .frame import Frame, Machine
@@ -103,8 +103,10 @@ def _bodies(
     for symbol, spec, program in kernels:
         count = len(spec.bindings) + 1
         frame = Frame(spec, program, machine, f"#layout{count}")
-        products, others = (gpu_matmul, gpu_loops) if machine.is_gpu else (matmul, loops)
-        (products if spec.kind == "matmul" else others).emit(frame)
+        if machine.is_gpu:
+            (gpu_matmul if spec.kind == "matmul" else gpu_loops).emit(frame)
+        else:
+            {"matmul": matmul, "attention": attention}.get(spec.kind, loops).emit(frame)
         yield symbol, count, frame.builder
     if not machine.is_gpu:
         yield "serve", 1, ring.serve("#layout1", x86)

@@ -6,7 +6,7 @@ The last binding holds the launch's scalars, one 64-bit word each, followed by t
 from typing import NamedTuple
 
 from ...graph.spec import Spec
-from .builder import Builder, Memory, Register
+from .builder import Builder, Register
 from .program import Program
 
 # bfloat16 travels as its bits: few targets load it, and none of ours computes in it. On a GPU,
