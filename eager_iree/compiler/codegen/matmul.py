@@ -2,7 +2,7 @@
 
 The right operand is packed a panel at a time into a block that stays in the L2 cache, while the next
 block is prefetched; the left one is read where it lies. Packing gathers through any strides, which is
-how convolutions and their gradients run here without an im2col buffer.
+how convolutions and their gradients run here without an im2col buffer. A product of few rows packs nothing.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ _BLOCK_BYTES = 1024  # of one column of a packed block
 _BLOCK_ROWS = 85 * TILE_ROWS
 _THIN_COLUMNS = 8192
 _THIN_DEPTH = 8
+_DOT_ROWS, _MOST_DOT_ROWS = 4, 24
 _PREFETCH_EVERY = 16
 
 
@@ -69,10 +70,10 @@ class _Product:
             if self.mode == "any":
                 self._blocked(rows, columns)
                 return
-            thin = self.rows < THIN_ROWS + 1
+            few, unpacked = self.rows < THIN_ROWS + 1, self._scaled_rows
             if self.mode == "across":
-                thin = thin & self.left_step.eq(1)
-            b.branch(thin, lambda: self._thin(rows, columns), lambda: self._blocked(rows, columns))
+                few, unpacked = (self.rows < _MOST_DOT_ROWS + 1) & self.left_step.eq(1), self._dot_products
+            b.branch(few, lambda: unpacked(rows, columns), lambda: self._blocked(rows, columns))
 
         def tile(batches: Range, rows: Range, columns: Range) -> None:
             b.loop(*batches, 1, lambda number: one_batch(number, rows, columns))
@@ -96,61 +97,80 @@ class _Product:
         # Masked stores are slow without mask registers.
         b.lane_loop(*columns, self.lanes, vector, peel=self.frame.machine.vector_bytes < 64)
 
-    def _thin(self, rows: Range, columns: Range) -> None:
-        """A few rows are bound by the speed of reading the right operand, so it is not packed."""
-
-        def block(part: Range) -> None:
-            def row(number: Register) -> None:
-                left = self.left_start + self.offset(0, self.m, number)
-                (self._dots if self.mode == "across" else self._scaled_rows)(left, part)
-                self._finish_row(number, part, self.b.const(0))
-
-            self.b.loop(*rows, 1, row)
-
-        # Blocks small enough that a second row finds them in the cache.
-        size = self.b.const(PANEL if self.mode == "across" else _THIN_COLUMNS)
-        self.b.chunks(columns, size, block)
-
-    def _dots(self, left: Register, columns: Range) -> None:
+    def _dot_products(self, rows: Range, columns: Range) -> None:
+        """Too few rows to repay packing, with both operands contiguous along k: each sum is a dot product."""
         b = self.b
 
-        def group(first: Register) -> None:
-            numbers = [(first + i).min(columns[1] - 1) for i in range(_THIN_DEPTH)]
-            starts = [self.right_start + number * self.column_step for number in numbers]
+        def panel(part: Range) -> None:
+            def multiply(height: int, width: int) -> None:
+                def strip(column: Register) -> None:
+                    b.loop(*rows, height, lambda row: self._dots(rows, part, row, column, height, width))
 
-            def step(k: Register, mask: Register | None, *totals: Register) -> Registers:
-                vector = self.widen(b.load(self.left, left + k, self.lanes, mask))
-                loaded = (self.widen(b.load(self.right, start + k, self.lanes, mask)) for start in starts)
-                for start in starts:
-                    b.prefetch(self.right, start + k + self.column_step * _THIN_DEPTH)
-                return [b.fma(vector, other, total) for other, total in zip(loaded, totals)]
+                b.loop(*part, width, strip)
 
-            totals = b.lane_loop(0, self.depth, self.lanes, step, [self.zero] * _THIN_DEPTH)
-            for i, total in enumerate(totals):
-                b.store(self.sums, first + i - columns[0], b.fold_lanes(total, lambda x, y: b.op("arith.addf", x, y)))
+            many = self.frame.machine.registers * 3 // 4 // _DOT_ROWS
+            b.branch(self.rows < _DOT_ROWS - 1, lambda: multiply(1, _THIN_DEPTH), lambda: multiply(_DOT_ROWS, many))
+            b.loop(*rows, 1, lambda row: self._finish_row(row, part, (row - rows[0]) * PANEL))
 
-        b.loop(*columns, _THIN_DEPTH, group)
+        b.chunks(columns, PANEL, panel)
 
-    def _scaled_rows(self, left: Register, columns: Range) -> None:
-        b, count = self.b, columns[1] - columns[0]
-        b.loop(0, count, self.lanes, lambda i: b.store(self.sums, i, self.zero))
+    def _dots(self, rows: Range, columns: Range, row: Register, column: Register, height: int, width: int) -> None:
+        """Rows and columns past the end repeat the last."""
+        b = self.b
+        down = [(row + i).min(rows[1] - 1) for i in range(height)]
+        along = [(column + i).min(columns[1] - 1) for i in range(width)]
+        lefts = [self.left_start + self.offset(0, self.m, number) for number in down]
+        rights = [self.right_start + number * self.column_step for number in along]
 
-        def add_rows(first: Register, depth: int) -> None:
-            scales = [self.widen(b.load(self.left, left + (first + i) * self.left_step)) for i in range(depth)]
-            starts = [self.right_start + (first + i) * self.right_step + columns[0] for i in range(depth)]
+        def step(k: Register, mask: Register | None, *totals: Register) -> Registers:
+            loaded = [self.widen(b.load(self.right, start + k, self.lanes, mask)) for start in rights]
+            for start in rights:
+                b.prefetch(self.right, start + k + self.column_step * width)
+            updated = []
+            for i, start in enumerate(lefts):
+                vector = self.widen(b.load(self.left, start + k, self.lanes, mask))
+                updated += [b.fma(vector, other, total) for other, total in zip(loaded, totals[i * width :])]
+            return updated
 
-            def step(i: Register, mask: Register | None) -> None:
-                total = self.zero
-                for scale, start in zip(scales, starts):
-                    total = b.fma(scale, self.widen(b.load(self.right, start + i, self.lanes, mask)), total)
-                    b.prefetch(self.right, start + i + self.right_step * depth)
-                b.store(self.sums, i, b.op("arith.addf", total, b.load(self.sums, i, self.lanes)))
+        for i, total in enumerate(b.lane_loop(0, self.depth, self.lanes, step, [self.zero] * (height * width))):
+            at = (down[i // width] - rows[0]) * PANEL + along[i % width] - columns[0]
+            b.store(self.sums, at, b.fold_lanes(total, lambda x, y: b.op("arith.addf", x, y)))
 
-            b.lane_loop(0, count, self.lanes, step, peel=False)
+    def _scaled_rows(self, rows: Range, columns: Range) -> None:
+        """A few rows are bound by the speed of reading the right operand, so it is read once, in long runs."""
+        b = self.b
+        pitch = (b.const(_BLOCK_ROWS) // self.rows * PANEL).min(_THIN_COLUMNS)
 
-        whole = self.depth - self.depth % _THIN_DEPTH
-        b.loop(0, whole, _THIN_DEPTH, lambda k: add_rows(k, _THIN_DEPTH))
-        b.loop(whole, self.depth, 1, lambda k: add_rows(k, 1))
+        def add_rows(part: Range, first: Register, depth: int) -> None:
+            starts = [self.right_start + (first + i) * self.right_step + part[0] for i in range(depth)]
+
+            def row(number: Register) -> None:
+                left, at = self.left_start + self.offset(0, self.m, number), (number - rows[0]) * pitch
+                scales = [self.widen(b.load(self.left, left + (first + i) * self.left_step)) for i in range(depth)]
+
+                def step(i: Register, mask: Register | None) -> None:
+                    total = self.zero
+                    for scale, start in zip(scales, starts):
+                        total = b.fma(scale, self.widen(b.load(self.right, start + i, self.lanes, mask)), total)
+                        b.prefetch(self.right, start + i + self.right_step * depth)
+                    b.store(self.sums, at + i, b.op("arith.addf", total, b.load(self.sums, at + i, self.lanes)))
+
+                b.lane_loop(0, part[1] - part[0], self.lanes, step)
+
+            b.loop(*rows, 1, row)
+
+        def block(part: Range) -> None:
+            def clear(number: Register) -> None:
+                at = (number - rows[0]) * pitch
+                b.loop(at, at + part[1] - part[0], self.lanes, lambda i: b.store(self.sums, i, self.zero))
+
+            whole = self.depth - self.depth % _THIN_DEPTH
+            b.loop(*rows, 1, clear)
+            b.loop(0, whole, _THIN_DEPTH, lambda k: add_rows(part, k, _THIN_DEPTH))
+            b.loop(whole, self.depth, 1, lambda k: add_rows(part, k, 1))
+            b.loop(*rows, 1, lambda number: self._finish_row(number, part, (number - rows[0]) * pitch))
+
+        b.chunks(columns, pitch, block)
 
     def _blocked(self, rows: Range, columns: Range) -> None:
         b = self.b
