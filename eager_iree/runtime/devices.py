@@ -44,7 +44,7 @@ def synchronize_devices() -> None:
 
 
 def _open(driver: str, index: int) -> "Device":
-    # IREE's runtime takes most of a second to import, which plain PyTorch code should not pay.
+    # IREE's runtime takes time to import, which plain PyTorch code should not pay.
     if driver != IREE_DEVICE_MAP["cpu"]:
         from .drivers import open_gpu
 

@@ -9,9 +9,12 @@ import numpy as np
 _CACHE_LINE = 64
 _LARGE = 1 << 16
 _SMALL_BLOCKS_KEPT = 256
-# Idle blocks may raise the pool above its highest use by this share, and never exceed the cap.
+# A request may take an idle block of one of this many larger classes.
+_LARGER_CLASSES = 5
+# Idle blocks may raise the pool above its highest use by this share of it, and by no more than the use has
+# ever fallen, since weights need no slack. They never exceed the cap.
 _SLACK = 0.25
-_SLACK_BYTES = 16 << 20
+_SLACK_BYTES = 4 << 20
 _MAX_IDLE_BYTES = 4 << 30
 
 
@@ -56,13 +59,16 @@ class Pool:
         self._create, self._max_idle = create, _MAX_IDLE_BYTES
         self._small: dict[int, Callable[[], Block]] = {}
         self._large: dict[int, list[Block]] = {}
-        self.used = self.idle = self.peak = 0
+        self.used = self.idle = self.peak = self._swing = 0
 
     def source(self, nbytes: int) -> Callable[[], Block]:
         """A function that hands out blocks of at least `nbytes`."""
         size = size_class(nbytes)
         if size >= _LARGE:
-            return lambda: self._take_large(size)
+            sizes = [size]
+            for _ in range(_LARGER_CLASSES):
+                sizes.append(size_class(sizes[-1] + 1))
+            return lambda: self._take_large(sizes)
         if size not in self._small:
             self._small[size] = self._small_source(size)
         return self._small[size]
@@ -85,12 +91,18 @@ class Pool:
 
         return take
 
-    def _take_large(self, size: int) -> Block:
-        try:
-            block = self._large[size].pop()
+    def _take_large(self, sizes: list[int]) -> Block:
+        for size in sizes:
+            try:
+                block = self._large[size].pop()
+            except (KeyError, IndexError):
+                continue
             self.idle -= size
-        except (KeyError, IndexError):
-            self.trim(int(max(self.peak, self.used + size) * (1 + _SLACK)) + _SLACK_BYTES - self.used - size)
+            break
+        else:
+            size = sizes[0]
+            peak = max(self.peak, self.used + size)
+            self.trim(peak + min(int(peak * _SLACK), self._swing) + _SLACK_BYTES - self.used - size)
             block = self._create(size)
             block.size, block.home = size, self._give_back_large
         self.used += size
@@ -99,6 +111,7 @@ class Pool:
 
     def _give_back_large(self, block: Block) -> None:
         self.used -= block.size
+        self._swing = max(self._swing, self.peak - self.used)
         if self.idle + block.size <= self._max_idle:
             self.idle += block.size
             # Re-inserting keeps the classes in order of last use.
