@@ -3,21 +3,21 @@
 import atexit
 import functools
 import os
-import threading
 from collections.abc import Sequence
 
 import iree.runtime as rt
 import numpy as np
 import torch
 
-from ..compiler.codegen.ring import MAX_THREADS, key_of
+from ..compiler.codegen.ring import MAX_THREADS
 from ..compiler.target import cpu_target
 from ..compiler.tiling import microseconds, tile_for_cpu
 from ..graph.spec import Number, Spec
 from .array import Array
 from .device import Device, Launcher, Queue, keep_forever, scalar_packer
 from .memory import Block, aligned_bytes
-from .stream import Entry, Stream, record
+from .ring import Entry
+from .stream import Stream
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
@@ -38,9 +38,7 @@ class CpuDevice(Device):
         self.target = cpu_target(cpu)
         self.queue = Queue.on_host("local-sync")
         self._import = self.hal.allocator.import_host_allocation
-        self._thread = threading.local()
-        self._addresses: dict[tuple[bytes, str], int] = {}
-        self._stream = keep_forever(Stream(self._block, self._run_inline))
+        self._stream = keep_forever(Stream(self.queue, self._block))
         os.register_at_fork(before=self.synchronize, after_in_child=self._stream.reset)
         atexit.register(self.synchronize)
 
@@ -78,54 +76,24 @@ class CpuDevice(Device):
     def copy(self, target: Array, source: Array) -> None:
         self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
 
-    def _commands(self, module: bytes) -> rt.VmRef:
-        """This thread's one command buffer. Making and submitting one per launch would double its cost."""
-        try:
-            return self._thread.commands
-        except AttributeError:
-            context, function = self.queue.function(module, "open_inline")
-        results = rt.VmVariantList(1)
-        context.invoke(function, rt.VmVariantList(0), results)
-        self._thread.commands = results.get_as_ref(0)
-        return self._thread.commands
-
-    def _run_inline(self, module: bytes, name: str, blocks: Sequence[Block], words: Block) -> None:
-        record(self.queue.function(module, name), self._commands(module), blocks, words, 1)
-
-    def _address(self, module: bytes, symbol: str) -> int:
-        if (module, symbol) not in self._addresses:
-            word = np.array([key_of(symbol)], np.int64)
-            self._run_inline(module, "record_locate", (), self._block(word.view(np.uint8)))
-            self._addresses[module, symbol] = word.view(np.uint64).item()
-        return self._addresses[module, symbol]
-
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        sizes, stream, packer = tuple(map(int, scalars[: spec.rank])), self._stream, scalar_packer(spec)
-        function = self.queue.function(module, f"record_{symbol}")
-        large = _tiling(spec, sizes, 2).groups > 1
-        long = large and microseconds(spec, sizes) > _LONG_MICROSECONDS
+        sizes, stream = tuple(map(int, scalars[: spec.rank])), self._stream
+        kernel_at = stream.address(module, symbol)
+
+        def entry_for(threads: int) -> Entry:
+            tiling = _tiling(spec, sizes, threads)
+            words = scalar_packer(spec).pack(*scalars, *tiling.sizes)
+            return Entry.of(kernel_at, tiling.groups, min(threads, MAX_THREADS), words, len(spec.bindings))
+
+        if _tiling(spec, sizes, 2).groups == 1:
+            return functools.partial(stream.launch, entry_for(1))
+        long = microseconds(spec, sizes) > _LONG_MICROSECONDS
         entries: dict[int, Entry] = {}
-        alone: list[Block] = []
-
-        def words_for(threads: int) -> np.ndarray:
-            return np.frombuffer(bytearray(packer.pack(*scalars, *_tiling(spec, sizes, threads).sizes)), np.uint8)
-
-        def prepare(threads: int) -> Entry:
-            words, tiles = words_for(threads), _tiling(spec, sizes, threads).groups
-            kernel_at = self._address(module, symbol)
-            entry = Entry(module, kernel_at, tiles, min(threads, MAX_THREADS), words, words.ctypes.data)
-            return entries.setdefault(threads, entry)
 
         def launch(arrays: Sequence[Array]) -> None:
-            threads = torch.get_num_threads() if large else 1
-            if threads > 1 or stream.busy:
-                stream.launch(entries.get(threads) or prepare(threads), [array.block for array in arrays])
-                if long:
-                    stream.finish()
-                return
-            # This takes no lock, so that threads which each use one core run side by side.
-            if not alone:
-                alone.append(self._block(words_for(1)))
-            record(function, self._commands(module), [array.block for array in arrays], alone[0], 1)
+            threads = torch.get_num_threads()
+            stream.launch(entries.get(threads) or entries.setdefault(threads, entry_for(threads)), arrays)
+            if long:
+                stream.finish()
 
         return launch

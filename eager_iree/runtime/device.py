@@ -7,7 +7,7 @@ import functools
 import platform
 import struct
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import iree.runtime as rt
 import numpy as np
@@ -22,6 +22,7 @@ from .memory import Block, Pool
 Launcher = Callable[[Sequence[Array]], None]
 T = TypeVar("T")
 
+NO_RESULTS = rt.VmVariantList(0)
 _WORD_FORMATS = {"f32": "f4x", "f64": "d"}
 
 
@@ -42,6 +43,17 @@ def scalar_packer(spec: Spec) -> struct.Struct:
     """Packs a launch's scalars and its three tile sizes as the words that its kernel reads."""
     values = "".join(_WORD_FORMATS.get(dtype, "q") for dtype in spec.value_dtypes)
     return struct.Struct(f"<{spec.geometry_length}q{values}3q")
+
+
+def call_arguments(commands: Any, blocks: Sequence[Block] = (), groups: int | None = None) -> rt.VmVariantList:
+    """The arguments of a module's function that records into `commands`."""
+    arguments = rt.VmVariantList(len(blocks) + 2)
+    arguments.push_ref(commands)
+    for block in blocks:
+        arguments.push_ref(block.ref)
+    if groups is not None:
+        arguments.push_int(groups)
+    return arguments
 
 
 class Queue:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import iree.runtime as rt
 
+from .device import NO_RESULTS, call_arguments
 from .memory import Block
 
 Function = tuple[rt.VmContext, rt.VmFunction]
@@ -38,7 +39,6 @@ class GpuStream:
         self._lock = threading.RLock()
         self._open: _Batch | None = None
         self._running: collections.deque[_Batch] = collections.deque()
-        self._no_results = rt.VmVariantList(0)
         self._recorded = self._staged_bytes = 0
         self.submissions = self.waits = 0
 
@@ -48,13 +48,7 @@ class GpuStream:
         return self._open
 
     def _record(self, function: Function, blocks: Sequence[Block] = (), groups: int | None = None) -> None:
-        arguments = rt.VmVariantList(len(blocks) + 2)
-        arguments.push_ref(self._batch().commands)
-        for block in blocks:
-            arguments.push_ref(block.ref)
-        if groups is not None:
-            arguments.push_int(groups)
-        function[0].invoke(function[1], arguments, self._no_results)
+        function[0].invoke(function[1], call_arguments(self._batch().commands, blocks, groups), NO_RESULTS)
         self._recorded += 1
         if self._recorded >= _COMMANDS_PER_BATCH or self._staged_bytes > _MAX_STAGED_BYTES:
             self._submit()

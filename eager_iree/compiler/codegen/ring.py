@@ -29,8 +29,8 @@ SLOTS, SLOT_WORDS = 128, 8 * _LINE
 FIRST_SLOT = _CLAIMS + MAX_THREADS * _LINE
 WORDS = FIRST_SLOT + SLOTS * SLOT_WORDS
 
-# Some hundreds of microseconds.
-_IDLE_TURNS = 12_000
+# About half a millisecond.
+_IDLE_TURNS = 24_000
 
 # In `iree_hal_executable_dispatch_state_v0_t`: the word with `workgroup_count_x` in its upper half, and
 # `binding_ptrs`. Of the workgroup's state, kernels read only `workgroup_id_x`, which comes first.
@@ -105,8 +105,7 @@ class _Server:
         return self.b.define(f"llvm.extractvalue {pair}[1] : !llvm.struct<(i64, i1)>", "i1")
 
     def _pause(self) -> None:
-        if self.x86:
-            self.b.line('llvm.call_intrinsic "llvm.x86.sse2.pause"() : () -> ()')
+        self.b.line(f'llvm.inline_asm has_side_effects "{"pause" if self.x86 else "isb"}", "" : () -> ()')
 
     def emit(self) -> None:
         b = self.b
