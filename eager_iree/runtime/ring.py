@@ -3,13 +3,14 @@
 import functools
 import platform
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import iree.runtime as rt
 import numpy as np
 
 from ..compiler.codegen.ring import DONE, FIRST_SLOT, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN, key_of
+from .array import Array
 from .device import NO_RESULTS, Queue, call_arguments, keep_forever
 from .memory import Block, aligned_bytes
 
@@ -17,6 +18,7 @@ NewBlock = Callable[[np.ndarray], Block]
 
 # When the ring is full, the caller helps until this many launches are left.
 _LEAST_AHEAD = SLOTS // 4
+_PLACES = [8 * (FIRST_SLOT + number * SLOT_WORDS) for number in range(SLOTS)]
 # Whether other cores see this thread's writes in the order in which it made them.
 _ORDERED_STORES = platform.machine() in ("x86_64", "AMD64")
 
@@ -79,13 +81,23 @@ class Ring:
             if number - words[DONE] == SLOTS:
                 self.serve(number - _LEAST_AHEAD)
                 continue
-            place = 8 * (FIRST_SLOT + number % SLOTS * SLOT_WORDS)
+            place = _PLACES[number % SLOTS]
             self._bytes[place : place + size] = data
             if not _ORDERED_STORES:
                 self.serve(0)
             if words[WRITTEN] == number:
                 words[WRITTEN] = number + 1
                 return
+
+    def run(self, entry: Entry, arrays: Sequence[Array]) -> None:
+        """`append` and `serve` in fewer steps, for an empty ring that nothing else can reach."""
+        kernel_at, tiles, threads, scalars_at, _, slot = entry
+        words = self.words
+        number = words[WRITTEN]
+        addresses = [array.block.address for array in arrays]
+        slot.pack_into(words, _PLACES[number % SLOTS], kernel_at, tiles, threads, *addresses, scalars_at)
+        words[WRITTEN] = words[UNTIL] = number + 1
+        self._serve()
 
     def serve(self, until: int) -> None:
         """Runs launches on this thread, beside any workers, until this many are complete. It is also a fence."""

@@ -98,8 +98,7 @@ class Stream:
         if entry.threads == 1 and not self.busy:
             # A ring of its own needs no lock, so threads that each use one core run side by side.
             ring = self._spare_ring()
-            ring.append(entry, [array.block.address for array in arrays])
-            ring.serve(ring.words[WRITTEN])
+            ring.run(entry, arrays)
             self._spare.append(ring)
             return
         blocks = [array.block for array in arrays]
