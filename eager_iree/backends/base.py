@@ -103,6 +103,10 @@ class TorchMLIREagerBackend(abc.ABC):
         """An array over part of another, from byte `start`; None if there can be none."""
         return None
 
+    def _read_bytes(self, array: Any, count: int) -> bytes | None:
+        """The first few bytes of an array; None if there is no quicker way to them than a transfer."""
+        return None
+
     def _has_attention_kernel(self) -> bool:
         return False
 

@@ -112,6 +112,11 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
     def _view(self, array: Any, size: tuple[int, ...], dtype: torch.dtype, start: int) -> Any:
         return array.view(size, dtype, start) if self._adopt(array) is array else None
 
+    def _read_bytes(self, array: Any, count: int) -> bytes | None:
+        data = np.empty(count, np.uint8)
+        self._device.download(self._adopt(array), data)
+        return data.tobytes()
+
     def _has_attention_kernel(self) -> bool:
         return not self._device.target.is_gpu
 

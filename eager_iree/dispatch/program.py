@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from ..backends.base import ImportedModule, TorchMLIREagerBackend
 from ..config import log
 from ..counters import counters
@@ -17,7 +15,7 @@ from ..graph.schedule import schedule
 from ..graph.spec import Spec
 from . import observe
 from .trace import Checks
-from .transfer import data_of, read_bytes
+from .transfer import data_of, is_set
 from .wrapper import Storage
 
 _MAX_BINDINGS = 64
@@ -147,7 +145,7 @@ class Program:
             if results is not None:
                 for slot, array in zip(written, results, strict=True):
                     storages[slot].data = array
-            if check is not None and read_bytes(self.backend, storages[check[0]], 0, 4).view(torch.int32).item():
+            if check is not None and is_set(self.backend, storages[check[0]]):
                 raise CheckFailed(check[1])
             for slot in release:
                 storages[slot].data = None

@@ -61,6 +61,15 @@ def read_bytes(backend: TorchMLIREagerBackend, storage: Storage, start: int, sto
     return _bytes(backend, storage.data)[start:stop].clone() if part is None else _bytes(backend, part)
 
 
+def is_set(backend: TorchMLIREagerBackend, flag: Storage) -> bool:
+    """Whether the int32 that a storage starts with is not zero."""
+    data = backend._read_bytes(flag.data, 4)
+    if data is None:
+        return bool(read_bytes(backend, flag, 0, 4).any())
+    counters.bytes_to_host += len(data)
+    return any(data)
+
+
 def write_bytes(backend: TorchMLIREagerBackend, storage: Storage, start: int, data: torch.Tensor) -> None:
     if not len(data):
         return

@@ -21,7 +21,8 @@ def emit(frame: Frame) -> None:
     origin = [zero] * spec.rank
     native = frame.machine.vector_bytes // 4
     across = spec.kind in ("map", "columns")
-    lanes = {"map": native, "rows": 2 * native, "columns": 2 * native, "serial": 0}[spec.kind]
+    # A step down the columns reads two cache lines, however narrow the vectors are.
+    lanes = {"map": native, "rows": 2 * native, "columns": 32, "serial": 0}[spec.kind]
     line_dim = outer - 2 if across else outer - 1
     lane_dim = outer - 1 if across else spec.rank - 1
     planes = frame.sizes[:line_dim]
