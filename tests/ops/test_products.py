@@ -10,6 +10,7 @@ import eager_iree
 from tests.support import assert_matches_eager
 
 EXACT = {"rtol": 0, "atol": 0}
+FEW_ROWS = [(3, 9, 8300), (4, 700, 67), (5, 1, 64), (24, 77, 131), (25, 77, 131)]
 
 
 def whole(*shape, dtype=torch.float32):
@@ -26,7 +27,7 @@ def threads(request):
 
 @pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)
 def test_matmul(transposed, threads):
-    for m, k, n in [(1, 801, 130), (2, 33, 8200), (7, 385, 17), (13, 5, 49), (523, 70, 97), (65, 1200, 1)]:
+    for m, k, n in [(1, 801, 130), (2, 33, 8200), (7, 385, 17), (13, 5, 49), (523, 70, 97), (65, 1200, 1), *FEW_ROWS]:
         a = whole(k, m).t() if transposed[0] else whole(m, k)
         b = whole(n, k).t() if transposed[1] else whole(k, n)
         assert_matches_eager(torch.addmm, whole(n), a, b, **EXACT)

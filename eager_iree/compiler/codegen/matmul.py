@@ -260,9 +260,10 @@ class _Product:
             start, last = wide([first, panel[1] - 1])
             coordinates = unravel((b.iota(lanes) + start).min(last), wide(self.frame.sizes[self.n]))
             offsets = dot(coordinates, wide(self.frame.accesses[1][1][self.n]))
-            lead = b.lane(offsets, 0)
-            matches = (offsets - b.iota(lanes)).eq(lead).cast("arith.extui", "i8")
-            contiguous = b.fold_lanes(matches, Register.__and__).eq(1)
+            # Gathers are slow. Most vectors are one run of the operand, or two, or every other element of one.
+            origins = offsets - b.iota(lanes)
+            lead, second = b.lane(origins, 0), b.lane(origins, lanes - 1)
+            in_first, in_second = origins.eq(lead), origins.eq(second)
             slot = self._slot(b.const(0), first - panel[0])
 
             def fill(read: Callable[[Register], Register]) -> None:
@@ -272,10 +273,25 @@ class _Product:
 
                 b.loop(0, depths[1] - depths[0], 1, one)
 
-            b.branch(
-                contiguous,
-                lambda: fill(lambda at: b.load(self.right, at + b.index(lead), lanes)),
-                lambda: fill(lambda at: b.gather(self.right, at, offsets, None)),
+            def two_runs(at: Register) -> Register:
+                runs = ((lead, in_first), (second, in_second))
+                return b.select(in_first, *(b.load(self.right, at + b.index(x), lanes, mask) for x, mask in runs))
+
+            def every_other(at: Register) -> Register:
+                low, high = (b.load(self.right, at + b.index(lead) + shift, lanes) for shift in (0, lanes - 1))
+                return b.shuffle(low, high, [2 * i + (2 * i >= lanes) for i in range(lanes)])
+
+            def choose(*ways: tuple[Register, Callable[[Register], Register]]) -> None:
+                if not ways:
+                    fill(lambda at: b.gather(self.right, at, offsets, None))
+                    return
+                fits = b.fold_lanes(ways[0][0].cast("arith.extui", "i8"), Register.__and__).eq(1)
+                b.branch(fits, lambda: fill(ways[0][1]), lambda: choose(*ways[1:]))
+
+            choose(
+                (in_first, lambda at: b.load(self.right, at + b.index(lead), lanes)),
+                (in_first | in_second, two_runs),
+                ((origins - b.iota(lanes)).eq(lead), every_other),
             )
 
         b.loop(*panel, lanes, strip)
