@@ -17,6 +17,8 @@ __all__ = ["Op", "OpPacket", "TorchDispatchMode", "tree_flatten", "tree_map_only
 _Key = torch._C.DispatchKey
 
 make_wrapper = torch.Tensor._make_wrapper_subclass
+# Without this, C++ code that asks a wrapper for its memory gets a null pointer, and crashes.
+refuse_pointer = torch._C._set_throw_on_mutable_data_ptr
 no_torch_function = torch._C._disabled_torch_function_impl
 default_torch_dispatch = torch._C._disabled_torch_dispatch_impl
 increment_versions = torch._C._increment_version
@@ -159,6 +161,14 @@ def bypasses_subclasses() -> bool:
 def tracking_views() -> contextlib.AbstractContextManager:
     """Inside `__torch_dispatch__`, lets views share their base's version counter, and writes advance it."""
     return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
+
+
+is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+
+
+def profiler_range(name: str) -> contextlib.AbstractContextManager:
+    """Unlike `record_function`, this range is not itself an op that the user's modes would see."""
+    return torch._C._profiler._RecordFunctionFast(name)
 
 
 def wait_for_collective(tensor: torch.Tensor) -> None:

@@ -123,7 +123,7 @@ class Region:
         self._numbers += values[count:]
         return True
 
-    def close(self) -> list["Region"]:
+    def close(self) -> None:
         """Ends the region. Results that nothing refers to any more will never be stored."""
         storages: list[Any] = list(self._slots)
         self._slots.clear()
@@ -134,7 +134,6 @@ class Region:
             storages[slot] = reference()
             live.append(storages[slot] is not None)
         self._storages, self._live = storages, tuple(live)
-        return [self]
 
     def _plan(self) -> Fused:
         path = self._path
@@ -161,7 +160,7 @@ class Region:
             program.run([storages[slot] for slot in slots], (*[starts[i] for i in self._path.inputs], *self._numbers))
             return None
         except (CompileError, torch.OutOfMemoryError):
-            if counters.launches != launches and any(plan.written for plan, _ in self._path.steps):
+            if counters.launches - launches > program.first_in_place:
                 raise  # Its writes may have begun.
         # Op by op, only the op that is to blame falls back, or is named in the error.
         return list(self._jobs())

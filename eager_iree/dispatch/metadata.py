@@ -11,11 +11,14 @@ once per plan, with blank stand-ins that are kept tiny:
 If PyTorch objects, the call is repeated on copies of the real operands for the true verdict.
 """
 
+import contextlib
 import math
 import re
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -171,10 +174,22 @@ def _has_usual_dtypes(call: Call) -> bool:
     return first.is_floating_point and set(rest) <= {first, torch.int64}
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Ignores this thread's warnings. `catch_warnings` would ignore all threads', for good if two overlapped."""
+    thread, filters = threading.get_ident(), cast(list, warnings.filters)
+    ignore = ("ignore", SimpleNamespace(match=lambda text: threading.get_ident() == thread), Warning, None, 0)
+    filters.insert(0, ignore)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            filters.remove(ignore)
+
+
 def _from_fakes(call: Call, numbers: Sequence[Any]) -> Description:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with _quietly():
             _miniature(call, numbers)
     except _REJECTIONS as error:
         # Shrinking breaks many calls, but never by their dtypes.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import profiler
 
+from .. import torch_internals as internals
 from ..config import debug_level, log
 from ..runtime.devices import synchronize_devices
 from .signature import Signature, substitute
@@ -18,17 +18,15 @@ timers: list[Callable[[str, float], None]] = []
 
 def is_on() -> bool:
     """Whether launches must go through `observed`."""
-    return profiler._is_profiler_enabled or bool(timers)
+    return internals.is_profiling() or bool(timers)
 
 
 def observed(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
     """`launch`, as a range named after the op `name`. It waits for the device, or it would time nothing."""
 
     def run(*arguments: Any) -> Any:
-        # Unlike `record_function`, this range is not itself an op that the user's modes would see.
-        shown = torch._C._profiler._RecordFunctionFast(f"eager_iree::{name}")
         start = time.perf_counter()
-        with shown if profiler._is_profiler_enabled else contextlib.nullcontext():
+        with internals.profiler_range(f"eager_iree::{name}") if internals.is_profiling() else contextlib.nullcontext():
             results = launch(*arguments)
             synchronize_devices()
         for timer in timers:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torch_internals import Op, intercept_early, is_unobserved, make_wrapper
+from ..torch_internals import Op, intercept_early, is_unobserved, make_wrapper, refuse_pointer
 from .dispatcher import dispatch
 from .wrapper import DeviceTensor
 
@@ -53,6 +53,7 @@ def as_weight(matrix: DeviceTensor) -> DeviceTensor:
     keys = intercept_early(aten.linear.default, _linear)[0]
     settings = {"dtype": matrix.dtype, "requires_grad": matrix.requires_grad, "_extra_dispatch_keys": keys}
     weight: Any = make_wrapper(type(matrix), matrix.shape, matrix.stride(), **settings)  # type: ignore[arg-type]
+    refuse_pointer(weight)
     vars(weight).update(vars(matrix))
     return weight
 

@@ -63,7 +63,7 @@ def _launcher(kernel: Any, scalars: list[Any]) -> Callable[[list[Any]], Any]:
 
 class Program:
     """Its storages are the operands', then the results'. Its run-time values are each operand's offset,
-    then the call's numbers."""
+    then the call's numbers. Launches before `first_in_place` leave the operands as they are."""
 
     def __init__(
         self,
@@ -94,6 +94,12 @@ class Program:
             check = (slots[flags[number][0]], flags[number][1]) if number in flags else None
             allocate = [(slots[buffer], backend._allocator(buffer.numel, buffer.dtype)) for buffer in new]
             self._steps.append(_Step(used, allocate, list(spent), [used[i] for i in launch.spec.written], check))
+        in_place = (i for i, step in enumerate(self._steps) if min(step.written) < len(operands))
+        self.first_in_place = next(in_place, len(self._steps))
+        # Memory must not run out once an operand has begun to change.
+        for step in self._steps[self.first_in_place + 1 :]:
+            self._steps[self.first_in_place].allocate.extend(step.allocate)
+            step.allocate.clear()
         self._launches = [launch._replace(buffers=[]) for launch in launches]
         self._results = [(slots[b], backend._allocator(b.numel, b.dtype)) for b in results]
         self._temporaries = range(len(slots) - first_temporary)

@@ -72,12 +72,11 @@ class Queue:
                 self._advance(0)
 
     def _close_region(self) -> None:
-        if self._region is not None:
-            work = self._region.close()
+        if (region := self._region) is not None:
+            region.close()
             self._region = None
-            self._backlog.extend(work)
-            for item in work:
-                item.ready()
+            self._backlog.append(region)
+            region.ready()
 
     def _advance(self, keep: int) -> None:
         """Runs what is ready, and waits for the rest until only `keep` items are left."""

@@ -74,6 +74,7 @@ def new_tensor(storage: Storage, layout: Layout, offset: int = 0) -> DeviceTenso
     tensor: Any = internals.make_wrapper(
         DeviceTensor.concrete, layout.shape, layout.strides, offset, None, layout.dtype
     )
+    internals.refuse_pointer(tensor)
     tensor._state = (storage, layout, offset)
     if layout.lazy is not None:
         internals.set_lazy_flags(tensor, *layout.lazy)

@@ -41,6 +41,7 @@ class _Padded(torch.Tensor):
     @classmethod
     def of(cls, dense: torch.Tensor, padding: torch.Tensor) -> "_Padded":
         padded: Any = internals.make_wrapper(cls, dense.shape, dtype=dense.dtype)
+        internals.refuse_pointer(padded)
         padded.dense, padded.padding = dense, padding
         return padded
 

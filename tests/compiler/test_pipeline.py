@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import eager_iree
+from eager_iree.compiler.build import Build
+from eager_iree.compiler.target import cpu_target
 from tests.support import run_python
 
 
@@ -59,13 +61,30 @@ def test_outside_strict_mode_a_failed_compile_is_a_counted_fallback(fuse):
 def test_kernels_for_avx2():
     script = """
         import torch, eager_iree
+        from torch.nn.functional import scaled_dot_product_attention
         from tests.support import assert_matches_eager
         def run(a, b):
             image = a.view(1, 10, 7, 130)
             convolved = torch.conv2d(image, image[..., :3, :3].expand(4, -1, -1, -1))
-            products = a @ b.t(), a[:1] @ b.t(), a.t() @ a, convolved
+            products = a @ b.t(), a[:1] @ b.t(), a[:9] @ b.t(), a.t() @ a, convolved
+            heads = (image / 8)[..., :24].transpose(1, 2)
+            products += tuple(scaled_dot_product_attention(heads[:, :, :n], heads, heads) for n in (1, 10))
             return products, a.t().contiguous(), a.sum(0), a.argmax(1), a.bfloat16() > 0
         with eager_iree.options(strict=True):
             assert_matches_eager(run, torch.randint(-3, 4, (70, 130)).float(), torch.randint(-3, 4, (45, 130)).float())
     """
     run_python(script, env={"EAGER_IREE_CPU_TARGET": "haswell"})
+
+
+@pytest.mark.parametrize(
+    ("triple", "cpu", "machine"), [("x86_64", "skylake-avx512", 62), ("aarch64", "neoverse-n1", 183)]
+)
+def test_kernels_compile_for_other_processors(triple, cpu, machine):
+    backend = eager_iree.EagerModeIREELinalgOnTensorsBackend("cpu")
+    x = eager_iree.wrap(torch.ones(1, 2, 5, 8), backend)
+    eager_iree.unwrap(torch.nn.functional.scaled_dot_product_attention(x, x * 2, x.sum(1, keepdim=True).expand_as(x)))
+    assert "attention" in {spec.kind for spec in backend._kernels}
+    target = cpu_target(cpu)
+    target = target._replace(flags=(*target.flags, f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf"))
+    for build in [Build(spec, target, "test", "a test") for spec in backend._kernels]:
+        assert build.module().partition(b"\x7fELF")[2][14] == machine

@@ -23,7 +23,7 @@ def other_types(put):
 
 @pytest.fixture(scope="module")
 def specs():
-    """Every kernel that the workloads need, with and without `fuse`. They are the same on any device."""
+    """Every kernel that the workloads need, with and without `fuse`. They are the same on any GPU."""
     backend, found = eager_iree.EagerModeIREELinalgOnTensorsBackend("cpu"), {}
     compile_for_cpu = backend.compile
 
@@ -31,7 +31,7 @@ def specs():
         found[module.spec] = module.name
         return compile_for_cpu(module)
 
-    backend.compile = record
+    backend.compile, backend._has_attention_kernel = record, lambda: False
     for fuse in False, True:
         for workload in [minilm, *SMALL_WORKLOADS, other_types]:
             with eager_iree.options(strict=True, fuse=fuse), contextlib.suppress(pytest.skip.Exception):

@@ -139,3 +139,10 @@ def test_a_bad_environment_value_is_named(name, value, monkeypatch, tmp_path):
         thread.join()
     assert len(errors) == 1 and repr(value) in errors[0]
     assert x.tolist() == [1, 1] and x.neg_().tolist() == [-1, -1]
+
+
+def test_code_that_asks_for_a_raw_pointer_gets_an_error():
+    layer = eager_iree.wrap(torch.nn.Linear(2, 2).requires_grad_(False))
+    for tensor in layer.weight, layer.bias, layer.bias + 1:
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch._C._to_dlpack(tensor)

@@ -2,6 +2,7 @@
 
 import gc
 import resource
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import eager_iree
 from eager_iree import options, synchronize, wrap
 from eager_iree.runtime.devices import open_device
+from eager_iree.runtime.memory import Pool
 
 from . import soak
 from .support import isolated
@@ -59,6 +61,28 @@ def test_an_impossible_allocation_spares_the_ops_fused_with_it():
     assert (before.tolist(), x.tolist()) == ([6], [10])
     with pytest.raises(torch.OutOfMemoryError):
         impossible[0, 0].item()
+
+
+def test_an_impossible_temporary_loses_no_write_of_its_region():
+    x, y = wrap((torch.ones(1), torch.ones(4)))
+    with options(fuse=True):
+        total = (y * 2).sum().add(y).cumsum(0)
+        impossible = (x.expand(1 << 24, 1 << 24) + total[:1]).cumsum(0).cumsum(1)[0, :1] + 0
+        x.mul_(5)
+    with pytest.raises(torch.OutOfMemoryError):
+        synchronize()
+    assert (total.tolist(), x.tolist()) == ([9, 18, 27, 36], [5])
+    with pytest.raises(torch.OutOfMemoryError):
+        impossible.item()
+
+
+def test_a_growing_tensor_leaves_few_idle_blocks_beside_large_weights():
+    pool = Pool(lambda nbytes: SimpleNamespace())
+    weights = pool.source(1 << 30)()
+    for nbytes in range(1 << 20, 16 << 20, 1 << 16):
+        block = pool.source(nbytes)()
+        block.home(block)
+    assert pool.used == weights.size and pool.idle <= 36 << 20
 
 
 @isolated

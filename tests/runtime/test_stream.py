@@ -1,10 +1,14 @@
 """The CPU's launches overlap Python, and must look as if they did not."""
 
+import time
+
 import pytest
 import torch
 
 import eager_iree
-from tests.support import assert_matches_eager
+from eager_iree.compiler.codegen.ring import SHIFT
+from eager_iree.runtime.devices import open_device
+from tests.support import assert_matches_eager, run_python
 
 LARGE = (700, 1001)
 
@@ -57,3 +61,43 @@ def test_results_do_not_depend_on_the_thread_count():
         torch.set_num_threads(count)
         results.append(eager_iree.unwrap((a.sum(), a.sum(0), a @ b.t(), a.softmax(1))))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_signal_handler_may_launch_in_the_middle_of_a_launch():
+    source = f"""
+        import signal, torch, eager_iree
+        torch.set_num_threads({torch.get_num_threads()})
+        large, small, other = eager_iree.wrap([torch.zeros{LARGE}, torch.zeros(3), torch.zeros(3)])
+        for _ in range(2):
+            eager_iree.unwrap([x.add_(0) for x in (large, small, other)])
+        calls = []
+
+        def handler(*_):
+            calls.append(other.add_(1))
+            if len(calls) % 7 == 0:
+                eager_iree.synchronize()
+            signal.setitimer(signal.ITIMER_REAL, 1e-4)
+
+        signal.signal(signal.SIGALRM, handler)
+        signal.setitimer(signal.ITIMER_REAL, 1e-4)
+        for step in range(20_000):
+            (small if step % 20 else large).add_(1)
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        counts = [eager_iree.unwrap(x).unique().item() for x in (large, small, other)]
+        assert calls and counts == [1000, 19_000, len(calls)], counts
+    """
+    run_python(source)
+
+
+def test_the_workers_stop_when_there_is_no_work():
+    x = eager_iree.wrap(torch.zeros(LARGE))
+    stream = open_device("cpu")._stream
+    for step in range(1, 4):
+        shifts = stream._shifts
+        eager_iree.unwrap(x.add_(1))
+        assert step == 1 or stream._shifts > shifts
+        deadline = time.monotonic() + 60
+        while stream._shared.words[SHIFT]:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+    assert eager_iree.unwrap(x).unique().tolist() == [3]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ...graph.spec import Node, Store
@@ -69,7 +69,7 @@ class Point:
         lane_dim: int = -1,
         lanes: int = 0,
         mask: Register | None = None,
-        known: dict[int, Register | Ramp] | None = None,
+        known: Mapping[int, Register | Ramp] | None = None,
     ) -> None:
         self.frame, self.builder = frame, frame.builder
         self.coordinates = list(coordinates)
