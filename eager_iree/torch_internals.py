@@ -1,4 +1,7 @@
-"""Every use of a private PyTorch API, so that a new release is checked in one place."""
+"""Every use of a private PyTorch API, so that a new release is checked in one place.
+
+The exceptions are the imports of tracers in `tools/whole`, which take seconds and are made only there.
+"""
 
 import contextlib
 import functools
@@ -22,6 +25,8 @@ refuse_pointer = torch._C._set_throw_on_mutable_data_ptr
 no_torch_function = torch._C._disabled_torch_function_impl
 default_torch_dispatch = torch._C._disabled_torch_dispatch_impl
 increment_versions = torch._C._increment_version
+is_zero_tensor = torch.Tensor._is_zerotensor
+may_assign_data = torch._has_compatible_shallow_copy_type
 get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 
@@ -169,6 +174,22 @@ is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler
 def profiler_range(name: str) -> contextlib.AbstractContextManager:
     """Unlike `record_function`, this range is not itself an op that the user's modes would see."""
     return torch._C._profiler._RecordFunctionFast(name)
+
+
+def is_faking() -> bool:
+    """True while a tracer runs the program on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def newest_node_number() -> int:
+    """The sequence number of the autograd node that this thread made last."""
+    return torch._C._autograd._get_sequence_nr() - 1
+
+
+def running_node_number() -> int | None:
+    """The sequence number of the node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def wait_for_collective(tensor: torch.Tensor) -> None:

@@ -86,7 +86,7 @@ class Mirror:
                 return originals.get(id(value), value)
             if not is_strided_cpu(value) or internals.has_own_dispatch(value):
                 return value
-            if value._is_zerotensor():
+            if internals.is_zero_tensor(value):
                 value = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
             if value.numel() and id(value.untyped_storage()) in owners:
                 storage, start = owners[id(value.untyped_storage())]

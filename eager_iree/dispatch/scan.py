@@ -9,6 +9,7 @@ import torch
 
 from ..backends.base import TorchMLIREagerBackend
 from ..errors import EagerIREEError
+from ..torch_internals import is_zero_tensor
 from .host import is_strided_cpu
 from .signature import Call, NumberSlot, Operand, Signature, TensorSlot, flatten, substitute
 from .wrapper import DeviceTensor, Layout, Storage
@@ -76,7 +77,7 @@ def scan(
             offsets.append(value._state[2])
         elif isinstance(value, complex):
             raise Foreign("kernels do not compute in complex numbers")
-        elif not is_strided_cpu(value) or value._is_zerotensor():
+        elif not is_strided_cpu(value) or is_zero_tensor(value):
             raise Foreign("an operand is not a strided CPU tensor")
         else:
             key.append((value.shape, value.stride(), value.dtype, value.is_conj(), value.is_neg()))

@@ -166,7 +166,12 @@ class Expr(Value):
         return self.unary("exp")
 
     def log(self) -> Expr:
-        return self.unary("log")
+        if self.dtype is torch.float64:
+            return self.unary("log")
+        # IREE's approximation takes a subnormal number for the smallest normal one.
+        zero, one, least, scale, shift = (const(x, torch.float32) for x in (0, 1, 2.0**-126, 2.0**24, 24 * math.log(2)))
+        small = self < least
+        return (self * where(small, scale, one)).unary("log") - where(small, shift, zero)
 
     def maximum(self, other: Operand) -> Expr:
         """The larger operand, or NaN if either is."""

@@ -34,6 +34,15 @@ def chebyshev(t: Expr, coefficients: Sequence[float]) -> Expr:
     return t * total + (const(coefficients[0], t.dtype) - last)
 
 
+def exp(x: Expr) -> Expr:
+    """With the subnormal results for which `Expr.exp` gives zero in float32."""
+    if is_double(x):
+        return x.exp()
+    low = x < const(-80, x.dtype)
+    shift, factor = (where(low, const(a, x.dtype), const(b, x.dtype)) for a, b in ((32, 0), (math.exp(-32), 1)))
+    return (x + shift).exp() * factor
+
+
 def expm1(x: Expr) -> Expr:
     terms = 14 if is_double(x) else 8
     series = x * polynomial(x, [1 / math.factorial(n + 1) for n in range(terms)])

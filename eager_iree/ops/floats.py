@@ -50,7 +50,8 @@ def split_exponent(size: Expr, at_least_one: bool = False) -> tuple[Expr, Expr]:
     """A positive, finite number as m in [1, 2) and an int32 e, with size = m·2**e. By binary search."""
     exponent = const(0, torch.int32)
     for direction in (1,) if at_least_one else (1, -1):
-        for step in _exponent_steps(size):
+        # Subnormal numbers take one step more.
+        for step in _exponent_steps(size)[: direction < 0] + _exponent_steps(size):
             far = size >= const(2.0**step, size.dtype) if direction > 0 else size < const(2.0 ** (1 - step), size.dtype)
             size = where(far, size * const(2.0 ** (-direction * step), size.dtype), size)
             exponent = where(far, exponent + const(direction * step, torch.int32), exponent)

@@ -56,6 +56,5 @@ def addr(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
 @rule(aten.linalg_cross)
 def cross(a: Expr, b: Expr, dim: int) -> Expr:
     second, third = ((arange(3, dim, a.ndim) + by) % 3 for by in (1, 2))
-    return take_along(a, dim, second) * take_along(b, dim, third) - take_along(a, dim, third) * take_along(
-        b, dim, second
-    )
+    forward, backward = (take_along(a, dim, i) * take_along(b, dim, j) for i, j in ((second, third), (third, second)))
+    return forward - backward

@@ -13,7 +13,7 @@ from .promotion import elementwise, promoted
 from .registry import aten, rule
 
 for _op, _function in {
-    aten.exp: Expr.exp,
+    aten.exp: elementary.exp,
     aten.log: Expr.log,
     aten.exp2: elementary.exp2,
     aten.log2: elementary.log2,

@@ -22,7 +22,6 @@ from .memory import Block, Pool
 Launcher = Callable[[Sequence[Array]], None]
 T = TypeVar("T")
 
-NO_RESULTS = rt.VmVariantList(0)
 _WORD_FORMATS = {"f32": "f4x", "f64": "d"}
 
 
@@ -33,9 +32,8 @@ def keep_forever(handle: T) -> T:
     return handle
 
 
-@functools.cache
-def _instance() -> rt.VmInstance:
-    return keep_forever(rt.VmInstance())
+_INSTANCE = keep_forever(rt.VmInstance())
+NO_RESULTS = keep_forever(rt.VmVariantList(0))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -60,9 +58,8 @@ class Queue:
     """One HAL device, and the modules that are loaded on it."""
 
     def __init__(self, driver: rt.HalDriver, create: Callable[[rt.HalDriver], rt.HalDevice]) -> None:
-        _instance()
         self.hal = keep_forever(create(keep_forever(driver)))
-        self._hal_module = keep_forever(rt.create_hal_module(_instance(), self.hal))
+        self._hal_module = keep_forever(rt.create_hal_module(_INSTANCE, self.hal))
         self._loaded: dict[bytes, tuple[rt.VmContext, rt.VmModule]] = {}
 
     @classmethod
@@ -71,8 +68,8 @@ class Queue:
         return cls(rt._binding.create_hal_driver(driver), rt.HalDriver.create_default_device)
 
     def load(self, module: bytes) -> tuple[rt.VmContext, rt.VmModule]:
-        vm_module = rt.VmModule.copy_buffer(_instance(), module)
-        return rt.VmContext(_instance(), [self._hal_module, vm_module]), vm_module
+        vm_module = rt.VmModule.copy_buffer(_INSTANCE, module)
+        return rt.VmContext(_INSTANCE, [self._hal_module, vm_module]), vm_module
 
     def function(self, module: bytes, name: str) -> tuple[rt.VmContext, rt.VmFunction]:
         """A function of a module of kernels, which stays loaded."""

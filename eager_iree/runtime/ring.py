@@ -9,7 +9,7 @@ from typing import NamedTuple
 import iree.runtime as rt
 import numpy as np
 
-from ..compiler.codegen.ring import DONE, FIRST_SLOT, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN, key_of
+from ..compiler.codegen.ring import DONE, FIRST_SLOT, SLOT_HEADER, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN, key_of
 from .array import Array
 from .device import NO_RESULTS, Queue, call_arguments, keep_forever
 from .memory import Block, aligned_bytes
@@ -19,13 +19,15 @@ NewBlock = Callable[[np.ndarray], Block]
 # When the ring is full, the caller helps until this many launches are left.
 _LEAST_AHEAD = SLOTS // 4
 _PLACES = [8 * (FIRST_SLOT + number * SLOT_WORDS) for number in range(SLOTS)]
+# It is zero on a thread that has called `torch.set_flush_denormal(True)`.
+_SUBNORMAL = struct.unpack("d", struct.pack("Q", 1))[0]
 # Whether other cores see this thread's writes in the order in which it made them.
 _ORDERED_STORES = platform.machine() in ("x86_64", "AMD64")
 
 
 @functools.cache
 def _slot_layout(storages: int) -> struct.Struct:
-    return struct.Struct(f"{3 + storages + 1}Q")
+    return struct.Struct(f"{SLOT_HEADER + storages + 1}Q")
 
 
 class Entry(NamedTuple):
@@ -74,7 +76,8 @@ class Ring:
 
     def append(self, entry: Entry, addresses: list[int]) -> None:
         kernel_at, tiles, threads, scalars_at, _, slot = entry
-        data, size, words = slot.pack(kernel_at, tiles, threads, *addresses, scalars_at), slot.size, self.words
+        data = slot.pack(kernel_at, tiles, threads, not _SUBNORMAL, *addresses, scalars_at)
+        size, words = slot.size, self.words
         # A signal handler may launch too, wherever there is a call. So none comes between a check and its write.
         while True:
             number = words[WRITTEN]
@@ -95,7 +98,9 @@ class Ring:
         words = self.words
         number = words[WRITTEN]
         addresses = [array.block.address for array in arrays]
-        slot.pack_into(words, _PLACES[number % SLOTS], kernel_at, tiles, threads, *addresses, scalars_at)
+        slot.pack_into(
+            words, _PLACES[number % SLOTS], kernel_at, tiles, threads, not _SUBNORMAL, *addresses, scalars_at
+        )
         words[WRITTEN] = words[UNTIL] = number + 1
         self._serve()
 

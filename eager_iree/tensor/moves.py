@@ -32,7 +32,7 @@ def _copy(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.
     guards.install()
     with internals.unobserved():
         plain = to_host(tensor) if isinstance(tensor, DeviceTensor) else tensor.detach().cpu()
-        if plain._is_zerotensor() or not st.is_dense(plain.shape, plain.stride()):
+        if internals.is_zero_tensor(plain) or not st.is_dense(plain.shape, plain.stride()):
             plain = plain.clone()
         plain = plain.resolve_conj().resolve_neg()
         return plain if backend is None else transfer.to_device(backend, plain)

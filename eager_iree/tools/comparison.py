@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 _RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3.2e-2}
-# Kernels flush denormals to zero.
+# A GPU may flush subnormal numbers to zero, and they have few digits anyway.
 _DENORMAL = {torch.float64: 1e-300, torch.float32: 1e-36, torch.float16: 1e-7, torch.bfloat16: 1e-36}
 
 

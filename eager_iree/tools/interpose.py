@@ -26,7 +26,7 @@ from ..torch_internals import Op
 
 _aten = torch.ops.aten
 # `Module.to` asks the second whether it may use the first.
-_ASSIGNING = (torch.Tensor.data.__set__, torch._has_compatible_shallow_copy_type)  # type: ignore[attr-defined]
+_ASSIGNING = (torch.Tensor.data.__set__, internals.may_assign_data)  # type: ignore[attr-defined]
 _MAKES_EMPTY = (_aten.empty.memory_format, _aten.new_empty.default)
 
 
@@ -91,7 +91,7 @@ class _Ops(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, state = kwargs or {}, _state
-        if state.busy or not (state.backend or state.watchers) or _is_traced():
+        if state.busy or not (state.backend or state.watchers) or internals.is_faking():
             return op(*args, **kwargs)
         if any(map(_has_own_dispatch, types)):
             return NotImplemented  # The subclass goes first, and its own ops come here.
@@ -121,10 +121,6 @@ class _Ops(internals.TorchDispatchMode):
 
 def _has_own_dispatch(kind: Any) -> bool:
     return not issubclass(kind, DeviceTensor) and kind.__torch_dispatch__ is not internals.default_torch_dispatch
-
-
-def _is_traced() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 @functools.cache

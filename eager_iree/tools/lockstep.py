@@ -89,7 +89,7 @@ def _computes(op: Op) -> bool:
 
 def _can_repeat(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return is_strided_cpu(value) and not value._is_zerotensor()
+        return is_strided_cpu(value) and not internals.is_zero_tensor(value)
     return not isinstance(value, torch.Generator)
 
 
@@ -116,7 +116,7 @@ class _Checker:
         return results
 
     def _note_origin(self) -> None:
-        newest = torch._C._autograd._get_sequence_nr() - 1
+        newest = internals.newest_node_number()
         if newest not in self._origins:
             if len(self._origins) >= _MAX_ORIGINS:
                 del self._origins[next(iter(self._origins))]
@@ -150,8 +150,8 @@ class _Checker:
                 return
 
     def _record(self, before: Snapshot, difference: Difference, wrong: tuple[int, torch.Tensor] | None) -> None:
-        name, node = before.signature.name, torch._C._current_autograd_node()
-        place = name, user_line(), None if node is None else self._origins.get(node._sequence_nr())
+        name, node = before.signature.name, internals.running_node_number()
+        place = name, user_line(), None if node is None else self._origins.get(node)
         call, summary = describe_call(name, before.args, before.kwargs), difference.summary
         if wrong is not None and place not in self._reproducers:
             from .reproducer import save_reproducer  # It imports IREE's runtime.

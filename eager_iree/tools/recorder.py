@@ -60,6 +60,9 @@ class Recorder(TorchMLIREagerBackend):
 
         return kernel
 
+    def _has_attention_kernel(self) -> bool:
+        return self._backend._has_attention_kernel()
+
     def get_torch_metadata(self, tensor: torch.Tensor, kwargs: dict[str, Any]) -> TensorMetaData:
         return TensorMetaData(size=tuple(tensor.shape), dtype=tensor.dtype)
 

@@ -31,7 +31,7 @@ def _compare(functions, *inputs, rtol, atol=0.0, signs=False):
     problems = []
     for name, function in functions.items():
         found, expected = actual[name], function(*(x.double() for x in inputs)).to(actual[name].dtype)
-        # Denormals are flushed to zero.
+        # Subnormal results have few digits.
         wrong = ~torch.isclose(found, expected, rtol, max(atol, limits.tiny * 2), equal_nan=True)
         wrong |= (expected == 0) & (found.signbit() != expected.signbit()) & signs
         if wrong.any():
@@ -115,3 +115,27 @@ def test_types_promote_as_in_pytorch():
 
     tensors = torch.tensor([0.1, 2.0]).half(), torch.tensor([3, -100], dtype=torch.int8), torch.tensor([True, False])
     assert_matches_eager(run, *tensors, torch.tensor(1 / 3, dtype=torch.float64))
+
+
+@FLOATS
+def test_subnormal_numbers(dtype):
+    limits = torch.finfo(dtype)
+    x = (torch.tensor([1, 37, 1 / limits.eps / 3, 3 / limits.eps], dtype=dtype) * limits.eps) * limits.tiny
+
+    def exact(x):
+        large = x.expand(300_000, 4) * 3  # The workers share this one.
+        return x + x, x / 3, x > 0, x.flip(0).argsort(), x.frexp(), x[None] @ torch.ones_like(x)[:, None], large
+
+    assert_matches_eager(exact, x, rtol=0, atol=0)
+    assert_matches_eager(lambda x: (x.log(), x.log2(), x.sqrt(), x.log().exp()), x, rtol=1e-4, atol=0)
+
+
+def test_subnormal_numbers_are_flushed_on_request():
+    x = eager_iree.wrap(torch.tensor([1e-30]))
+    eager_iree.unwrap(x * 1e-10)
+    try:
+        assert torch.set_flush_denormal(True)
+        flushed = eager_iree.unwrap(x * 1e-10)
+    finally:
+        torch.set_flush_denormal(False)
+    assert flushed.item() == 0 < (x * 1e-10).item()

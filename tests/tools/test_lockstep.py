@@ -64,6 +64,15 @@ def test_a_fault_in_a_write_through_a_view(dtype, tmp_path):
     assert "does not match" in reproduce(first, tmp_path).stdout
 
 
+def test_a_fault_in_attention_is_reproduced_by_its_own_kernel(tmp_path):
+    x = wrap(torch.randn(1, 2, 9, 8), Miscompiling("attention", "mul", "div"))
+    with lockstep() as report:
+        torch.nn.functional.scaled_dot_product_attention(x, x + 1, x + 2)
+    (mismatch,) = report.mismatches
+    assert [path.read_text().count("aten.bmm") for path in Path(mismatch.reproducer).glob("kernel*.mlir")] == [2]
+    assert "does not match" in reproduce(mismatch, tmp_path).stdout
+
+
 def test_a_fault_in_backward_names_the_forward_line():
     x = wrap(torch.randn(8, requires_grad=True), Miscompiling("sigmoid_backward", "sub", "add"))
     with lockstep() as report:

@@ -24,7 +24,9 @@ _FINISHED_TILES = 4 * _LINE
 _CLAIMS, _TILE_BITS = 5 * _LINE, 20
 MAX_THREADS = 256
 
-# A slot has a kernel's address, the number of tiles and of threads, and the address of each binding.
+# A slot has a kernel's address, the number of tiles and of threads, whether to flush subnormal numbers to zero,
+# and then the address of each binding.
+SLOT_HEADER = 4
 SLOTS, SLOT_WORDS = 128, 8 * _LINE
 FIRST_SLOT = _CLAIMS + MAX_THREADS * _LINE
 WORDS = FIRST_SLOT + SLOTS * SLOT_WORDS
@@ -35,6 +37,7 @@ _IDLE_TURNS = 24_000
 # In `iree_hal_executable_dispatch_state_v0_t`: the word with `workgroup_count_x` in its upper half, and
 # `binding_ptrs`. Of the workgroup's state, kernels read only `workgroup_id_x`, which comes first.
 _COUNT_WORD, _BINDINGS_WORD, _WORKGROUP_WORD = 1, 4, 8
+_SPARE_WORD = 15
 
 # IREE refuses indirect calls, so `serve` calls a function that jumps to its last argument.
 _JUMP = """\
@@ -90,8 +93,8 @@ class _Server:
     def _word(self, value: Register | int) -> Register:
         return self.b.index(value).cast("arith.index_cast", "i64")
 
-    def _load(self, word: Register | int) -> Register:
-        text = f"llvm.load {self._pointer(word)} atomic acquire <alignment = 8> : !llvm.ptr -> i64"
+    def _load(self, word: Register | int, base: Register | None = None) -> Register:
+        text = f"llvm.load {self._pointer(word, base)} atomic acquire <alignment = 8> : !llvm.ptr -> i64"
         return self.b.index(self.b.define(text, "i64"))
 
     def _store(self, word: Register | int, value: Register | int, base: Register | None = None) -> None:
@@ -107,9 +110,30 @@ class _Server:
     def _pause(self) -> None:
         self.b.line(f'llvm.inline_asm has_side_effects "{"pause" if self.x86 else "isb"}", "" : () -> ()')
 
+    def _float_mode(self) -> Register:
+        if not self.x86:
+            return self.b.index(
+                self.b.define('llvm.inline_asm has_side_effects "mrs $0, fpcr", "=r" : () -> i64', "i64")
+            )
+        self._store(_SPARE_WORD, 0, self.state)
+        self._on_spare_word("stmxcsr")
+        return self._load(_SPARE_WORD, self.state)
+
+    def _set_float_mode(self, mode: Register) -> None:
+        if self.x86:
+            self._store(_SPARE_WORD, mode, self.state)
+            self._on_spare_word("ldmxcsr")
+        else:
+            self.b.line(f'llvm.inline_asm has_side_effects "msr fpcr, $0", "r" {self._word(mode)} : (i64) -> ()')
+
+    def _on_spare_word(self, instruction: str) -> None:
+        operands = f'"{instruction} ($0)", "r,~{{memory}}" {self._pointer(_SPARE_WORD, self.state)}'
+        self.b.line(f"llvm.inline_asm has_side_effects {operands} : (!llvm.ptr) -> ()")
+
     def emit(self) -> None:
         b = self.b
         b.line("llvm.fence seq_cst")
+        self.flushing_mode = self._float_mode()
         shift, until = self._load(SHIFT), self._load(UNTIL)
 
         def goes_on(idle: Register) -> Register:
@@ -129,12 +153,16 @@ class _Server:
             return b.branch(launch < self._load(WRITTEN), lambda: self._join(launch), lambda: rest(idle), [idle])
 
         b.repeat([b.const(0)], goes_on, turn)
+        self._set_float_mode(self.flushing_mode)
 
     def _join(self, launch: Register) -> Registers:
         """Runs what tiles it can get, and waits for the others."""
         b = self.b
         slot = launch % SLOTS * SLOT_WORDS + FIRST_SLOT
         tiles, threads = self._load(slot + 1), self._load(slot + 2)
+        # IREE always flushes subnormal numbers, and PyTorch only if it is asked to.
+        exact_mode = self.flushing_mode & ~(0x8040 if self.x86 else 1 << 24)
+        self._set_float_mode(b.select(self._load(slot + 3).eq(0), exact_mode, self.flushing_mode))
 
         def drain(turn: Register) -> None:
             owner = (self.me + turn) % threads
@@ -164,7 +192,7 @@ class _Server:
     def _run(self, launch: Register, slot: Register, tile: Register, tiles: Register) -> None:
         b = self.b
         self._store(_COUNT_WORD, tiles * (1 << 32), self.state)
-        self._store(_BINDINGS_WORD, self.ring + (slot + 3) * 8, self.state)
+        self._store(_BINDINGS_WORD, self.ring + (slot + SLOT_HEADER) * 8, self.state)
         self._store(_WORKGROUP_WORD, tile, self.state)
         kernel, dispatch = self._pointer(0, self._load(slot)), self._pointer(0, self.state)
         operands = f"{dispatch}, {dispatch}, {self._pointer(_WORKGROUP_WORD, self.state)}, {kernel}"
