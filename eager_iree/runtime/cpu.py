@@ -12,11 +12,12 @@ import torch
 from ..compiler.codegen.ring import MAX_THREADS
 from ..compiler.target import cpu_target
 from ..compiler.tiling import microseconds, tile_for_cpu
+from ..errors import CompileError
 from ..graph.spec import Number, Spec
 from .array import Array
 from .device import Device, Launcher, Queue, keep_forever, scalar_packer
 from .memory import Block, aligned_bytes
-from .ring import Entry
+from .ring import MAX_STORAGES, Entry
 from .stream import Stream
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
@@ -75,6 +76,11 @@ class CpuDevice(Device):
 
     def copy(self, target: Array, source: Array) -> None:
         self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
+
+    def check_kernel(self, spec: Spec) -> None:
+        if len(spec.bindings) > MAX_STORAGES:
+            reason = f"the kernel needs {len(spec.bindings)} storages, and a launch holds {MAX_STORAGES}"
+            raise CompileError(reason, "the check of the device's limits")
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
         sizes, stream = tuple(map(int, scalars[: spec.rank])), self._stream

@@ -16,6 +16,8 @@ from .memory import Block, aligned_bytes
 
 NewBlock = Callable[[np.ndarray], Block]
 
+# The last binding holds the scalars.
+MAX_STORAGES = SLOT_WORDS - SLOT_HEADER - 1
 # When the ring is full, the caller helps until this many launches are left.
 _LEAST_AHEAD = SLOTS // 4
 _PLACES = [8 * (FIRST_SLOT + number * SLOT_WORDS) for number in range(SLOTS)]

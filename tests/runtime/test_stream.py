@@ -101,3 +101,12 @@ def test_the_workers_stop_when_there_is_no_work():
             assert time.monotonic() < deadline
             time.sleep(0.001)
     assert eager_iree.unwrap(x).unique().tolist() == [3]
+
+
+@pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")
+def test_a_kernel_with_more_storages_than_a_slot_holds_falls_back():
+    x, indices = eager_iree.wrap((torch.full([1] * 60, 7.0), [torch.zeros(1, dtype=torch.int64) for _ in range(60)]))
+    eager_iree.reset_stats()
+    with eager_iree.options(strict=False):
+        assert x[tuple(indices)].tolist() == [7]
+    assert "a launch holds" in eager_iree.stats().fallback_reasons["aten.index.Tensor"]
