@@ -16,8 +16,9 @@ from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
 from ..dispatch import transfer
-from ..dispatch.dispatcher import dispatch, signature_of, to_host
+from ..dispatch.dispatcher import dispatch, signature_of
 from ..dispatch.host import is_strided_cpu
+from ..dispatch.reading import to_host
 from ..dispatch.signature import flatten
 from ..dispatch.wrapper import DeviceTensor
 from ..tensor import guards

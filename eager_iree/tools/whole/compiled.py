@@ -14,7 +14,7 @@ from ...compiler import cache
 from ...config import log
 from ...counters import counters
 from ...dispatch import observe, transfer
-from ...dispatch.dispatcher import to_host
+from ...dispatch.reading import to_host
 from ...dispatch.wrapper import DeviceTensor, Layout, Storage, new_tensor
 from ...errors import EagerIREEError
 from ...graph import strides as st
