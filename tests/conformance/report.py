@@ -30,9 +30,14 @@ one that runs on IREE.
 | IREE | Every case tried agrees with eager in strict mode. |
 | fallback | Every case agrees, and PyTorch computes at least one op in one of them. Strict mode raises instead. |
 | plain | The op takes no tensor to wrap, and has no `out=`. It returns a plain tensor, as it always does. |
+| wrong | A case is further from the float64 result than the tolerance plus four times eager's own error. |
 | skipped | Eager PyTorch cannot run the entry on the CPU. |
 
 Entries that draw random numbers take them from PyTorch's generator on the host, as the notes say.
+
+The verdict on `linalg.householder_product`'s gradient depends on the processor. Its sample is ill-conditioned: with
+inputs moved by one rounding, eager's median error is 0.019 and ours 0.018, in values up to 862. On an AMD Zen 3,
+eager happens to come within 0.003 on the sample itself, and our 0.014 counts as wrong.
 
 ## What was tried
 
