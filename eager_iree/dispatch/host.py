@@ -16,6 +16,7 @@ from ..backends.base import TorchMLIREagerBackend
 from ..config import log
 from ..counters import counters
 from ..errors import FallbackWarning, UnsupportedOpError
+from ..graph import strides as st
 from .signature import Signature, flatten, substitute
 from .transfer import flat_span, read_bytes, to_device, upload, view_bytes, write_bytes
 from .wrapper import DeviceTensor, Layout, Storage, meta_of, new_tensor, rebind
@@ -120,15 +121,47 @@ def rehearse(signature: Signature, args: Any, kwargs: Any) -> tuple[Any, tuple, 
 
     If there is none, gives its results and the copies that it ran on.
     """
-    written = {id(x): x for x in signature.arguments(signature.written, args, kwargs)}
+    written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved():
-        copies = {}
-        for key, tensor in written.items():
-            if not isinstance(tensor, DeviceTensor) and is_strided_cpu(tensor):
-                copies[key] = flat_span(tensor).clone().as_strided(tensor.shape, tensor.stride())
+        copies: dict[int, torch.Tensor] = {}
+        plain = list(filter(_is_plain, flatten((args, kwargs))))
+        for tensor in filter(_is_plain, written):
+            copies |= _copied_together([tensor, *(other for other in plain if overlap(tensor, other))])
         args, kwargs = substitute((args, kwargs), lambda value: copies.get(id(value), value))
-        args, kwargs = Mirror((args, kwargs), list(written.values())).on_host((args, kwargs))
+        args, kwargs = Mirror((args, kwargs), written).on_host((args, kwargs))
         return signature.op(*args, **kwargs), args, kwargs
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, DeviceTensor) and is_strided_cpu(value)
+
+
+def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + st.span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two plain tensors stretch over some of the same memory."""
+    if a is b or a.untyped_storage() is not b.untyped_storage():
+        return False
+    starts, stops = zip(_byte_range(a), _byte_range(b))
+    return max(starts) < min(stops)
+
+
+def _copied_together(tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Copies of plain tensors of one storage, by their ids. They overlap as the originals do."""
+    starts, stops = zip(*map(_byte_range, tensors))
+    first = min(starts) - (min(starts) % _ALIGNMENT if len(tensors) > 1 else 0)
+    for tensor in tensors:
+        flat_span(tensor)  # It raises if the storage is too short.
+    data = tensors[0].untyped_storage()[first : max(stops)].clone()
+    return {
+        id(x): torch.empty(0, dtype=x.dtype, device="cpu").set_(
+            data, (start - first) // x.itemsize, x.shape, x.stride()
+        )
+        for x, start in zip(tensors, starts)
+    }
 
 
 def fall_back(

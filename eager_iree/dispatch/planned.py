@@ -99,6 +99,9 @@ def planned_handler(dispatch: Dispatch) -> Any:
             _remember(key, plan)
         if type(plan) is not KernelPlan:
             return run_other(plan, signature, args, kwargs, backend)
+        if plain and plan.written and _plain_operands_overlap(storages, plan.written):
+            queue.finish()
+            host.rehearse(signature, args, kwargs)  # PyTorch refuses some such calls, and a plan cannot see them.
         for layout in plan.layouts:
             storages.append(Storage(layout.nbytes))
         options = settings()
@@ -124,6 +127,11 @@ def planned_handler(dispatch: Dispatch) -> Any:
         return fall_back(signature, args, kwargs, backend, reason)
 
     return run
+
+
+def _plain_operands_overlap(storages: list[Storage], written: set[int]) -> bool:
+    staged = {slot: storage.tensor for slot, storage in enumerate(storages) if type(storage) is Staged}
+    return any(host.overlap(staged[slot], other) for slot in written.intersection(staged) for other in staged.values())
 
 
 def _resize(targets: list[torch.Tensor], metas: list[Meta]) -> None:

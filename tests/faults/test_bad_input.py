@@ -146,3 +146,14 @@ def test_code_that_asks_for_a_raw_pointer_gets_an_error():
     for tensor in layer.weight, layer.bias, layer.bias + 1:
         with pytest.raises(RuntimeError, match="data pointer"):
             torch._C._to_dlpack(tensor)
+
+
+def test_plain_operands_that_overlap_are_refused_as_in_eager(fuse):
+    factor, plain = eager_iree.wrap(torch.full((4,), 2.0)), torch.arange(16.0).view(4, 4)
+    for _ in range(2):
+        plain.addcmul_(torch.zeros(4, 4).t(), factor)  # The same plan, without an overlap.
+        for call in (lambda: plain.addcmul_(plain.t(), factor), lambda: torch.add(plain[1:], factor, out=plain[:-1])):
+            with pytest.raises(RuntimeError, match="single memory location"):
+                call()
+    assert plain.equal(torch.arange(16.0).view(4, 4))
+    assert plain[:, 0].addcmul_(plain[:, 1], factor).tolist() == [2, 14, 26, 38]
