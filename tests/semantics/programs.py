@@ -190,7 +190,8 @@ class _Writer:
                 f"{a} {self.pick(('%', '//'))} {self.pick((2, 3, -3))}",
                 f"torch.add({a}, {b}, alpha={self.pick((2, -1))})",
                 f"torch.{self.pick(('maximum', 'minimum'))}({a}, {b})",
-                f"torch.where({a} {self.pick(('<', '>=', '=='))} {b}, {a}, {c})",
+                # As methods, since Python would mirror `plain < wrapped`, and the strides with it.
+                f"torch.where({a}.{self.pick(('lt', 'ge', 'eq'))}({b}), {a}, {c})",
                 f"{a}.{self.pick(('neg', 'abs', 'relu', 'clone', 'contiguous', 'sign'))}()",
                 f"{a}.clamp(-2, 3)",
                 f"{a}.long().to({self.pick(self.dtypes)})",
