@@ -30,6 +30,8 @@ def op_targets(rows: list[Row]) -> Iterator[Target]:
     yield f"All {len(every)} ops: lowest speed-up", min(map(speed_up, every)), "≥", 0.5
     chains = _group(rows, "chain")
     yield "Fused chains: mean speed-up", mean_speed_up(chains), "≥", 2.5
+    if not all("inductor" in row for row in chains):
+        sys.exit("ops.json has no times for Inductor: save it with --inductor")
     yield "Fused chains: mean speed-up over Inductor", mean_speed_up(chains, peer="inductor"), "≥", 0.9
 
 
@@ -63,6 +65,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="with ops.json, models.json and processes.json")
     directory = parser.parse_args().directory
+    for name in ("ops.json", "models.json", "processes.json"):
+        if not (directory / name).is_file():
+            parser.error(f"{directory / name} is missing: docs/benchmarks.md has the command that saves it")
     targets = [
         *op_targets(load(directory / "ops.json")),
         *model_targets(load(directory / "models.json")),
