@@ -16,9 +16,8 @@ from ..backends.base import TorchMLIREagerBackend
 from ..config import log
 from ..counters import counters
 from ..errors import FallbackWarning, UnsupportedOpError
-from ..graph import strides as st
 from .signature import Signature, flatten, substitute
-from .transfer import flat_span, read_bytes, to_device, upload, view_bytes, write_bytes
+from .transfer import byte_range, flat_span, read_bytes, to_device, upload, view_bytes, write_bytes
 from .wrapper import DeviceTensor, Layout, Storage, meta_of, new_tensor, rebind
 
 _ALIGNMENT = 16
@@ -28,6 +27,11 @@ _warned: set[str] = set()
 
 def is_strided_cpu(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def _copy_start(starts: Sequence[int]) -> int:
+    """The byte from which to copy tensors of one storage, so that each starts on a whole element of the copy."""
+    return min(starts) - (min(starts) % _ALIGNMENT if len(starts) > 1 else 0)
 
 
 class Mirror:
@@ -44,7 +48,7 @@ class Mirror:
         self._ranges: dict[Storage, tuple[int, torch.Tensor]] = {}
         for storage, group in self._groups.items():
             starts = [tensor._state[2] * tensor.dtype.itemsize for tensor in group]
-            start = min(starts) - (min(starts) % _ALIGNMENT if len(group) > 1 else 0)
+            start = _copy_start(starts)
             ends = [first + t._state[1].nbytes for first, t in zip(starts, group) if t.numel()]
             stop = max(ends, default=start)
             if len(group) == 1 and group[0].nbytes == stop - start and any(group[0] is x for x in unread):
@@ -136,23 +140,18 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, DeviceTensor) and is_strided_cpu(value)
 
 
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return start, start + st.span(tensor.shape, tensor.stride()) * tensor.itemsize
-
-
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two plain tensors stretch over some of the same memory."""
     if a is b or a.untyped_storage() is not b.untyped_storage():
         return False
-    starts, stops = zip(_byte_range(a), _byte_range(b))
+    starts, stops = zip(byte_range(a), byte_range(b))
     return max(starts) < min(stops)
 
 
 def _copied_together(tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """Copies of plain tensors of one storage, by their ids. They overlap as the originals do."""
-    starts, stops = zip(*map(_byte_range, tensors))
-    first = min(starts) - (min(starts) % _ALIGNMENT if len(tensors) > 1 else 0)
+    starts, stops = zip(*map(byte_range, tensors))
+    first = _copy_start(starts)
     for tensor in tensors:
         flat_span(tensor)  # It raises if the storage is too short.
     data = tensors[0].untyped_storage()[first : max(stops)].clone()

@@ -13,15 +13,18 @@ from .wrapper import DeviceTensor, Layout, Poison, Storage, new_tensor
 BORROW_BYTES = 1 << 14
 
 
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+    """Where a plain tensor starts and stops in its storage."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + st.span(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
 def flat_span(tensor: torch.Tensor) -> torch.Tensor:
     """The stretch of a plain tensor's storage from its first element to its last, as it lies."""
-    start, nbytes = (
-        int(tensor.storage_offset()) * tensor.itemsize,
-        st.span(tensor.shape, tensor.stride()) * tensor.itemsize,
-    )
+    start, stop = byte_range(tensor)
     # A slice of the storage, since a backend that calls `numpy()` on the whole stops it from ever being resized.
-    window = tensor.untyped_storage()[start : start + nbytes]
-    if window.nbytes() < nbytes:
+    window = tensor.untyped_storage()[start:stop]
+    if window.nbytes() < stop - start:
         raise RuntimeError(f"a tensor of shape {list(tensor.shape)} reaches past the end of its storage")
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(window)
 
