@@ -10,9 +10,9 @@ from .config import options
 from .control import reset_stats, stats, synchronize
 from .errors import CompileError, DeviceUnavailableError, EagerIREEError, FallbackWarning, UnsupportedOpError
 from .runtime.devices import IREE_DEVICE_MAP
+from .tensor.enable import enable
 from .tensor.moves import unwrap, wrap
 from .tensor.subclass import TorchMLIRTensor
-from .tools.interpose import enable
 from .tools.lockstep import lockstep
 
 if TYPE_CHECKING:

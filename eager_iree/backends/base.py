@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
-from ..compiler.importer import to_torch_dialect
-from ..graph import strides as st
-from ..graph.spec import Spec
+from ..compat import torch as internals
+from ..core import strides as st
+from ..core.spec import Spec
+from ..kernels.importer import to_torch_dialect
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,8 +12,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from ..graph import dtypes
-from ..graph.spec import Number, Spec
+from ..core import dtypes
+from ..core.spec import Number, Spec
 
 _COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 

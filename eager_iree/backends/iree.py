@@ -8,13 +8,13 @@ import torch
 
 from .. import config
 from ..compiler.build import Build
-from ..graph.spec import Number, Spec
+from ..core.spec import Number, Spec
 from ..runtime.devices import open_device
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 
 if TYPE_CHECKING:
     from ..runtime.array import Array
-    from ..runtime.device import Device, Launcher
+    from ..runtime.hal import Device, Launcher
 
 
 class Kernel:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..compiler.importer import SCALAR, levels
 from ..compiler.pool import pool
 from ..compiler.worker import Failure
+from ..kernels.importer import SCALAR, levels
 from . import host_views
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 

@@ -15,8 +15,8 @@ import torch
 from .. import control
 from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
 from ..config import options
-from ..dispatch.signature import flatten, substitute
 from ..errors import UnsupportedOpError
+from ..lowering.call import flatten, substitute
 from ..tensor.moves import wrap
 from .cases import Case
 from .timing import Contender, race, time_calls

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .. import ops
-from .. import torch_internals as internals
-from ..dispatch.signature import flatten, substitute
+from ..compat import torch as internals
+from ..lowering.call import flatten, substitute
 from ..tools.run import run_script
 from .cases import Case
 

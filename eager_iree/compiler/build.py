@@ -8,11 +8,11 @@ from typing import ClassVar
 
 from .. import interrupts
 from ..config import compile_timeout
+from ..core.spec import Spec
+from ..core.target import Target
 from ..errors import CompileError
-from ..graph.spec import Spec
 from .cache import Entry, disk_cache, symbol_for
 from .pool import KernelRequest, pool
-from .target import Target
 from .worker import Failure, Stage
 
 _PROGRESS_AFTER_SECONDS = 1.0

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config import cache_directory, cache_limit
-from ..graph.spec import Spec
-from .target import Target
+from ..core.spec import Spec
+from ..core.target import Target
 
 _MAGIC = b"eager_iree kernel\n"
 _SUFFIX = ".kernel"
@@ -45,8 +45,8 @@ class Entry(NamedTuple):
 def _toolchain_identity() -> str:
     digest = hashlib.sha256()
     compiler = Path(__file__).parent
-    sources = [compiler / name for name in ("../graph/spec.py", "importer.py", "jobs.py", "toolchain.py")]
-    for path in sources + sorted(compiler.glob("codegen/*.py")):
+    sources = [compiler / name for name in ("../core/spec.py", "jobs.py", "toolchain.py")]
+    for path in sources + sorted(compiler.parent.glob("kernels/**/*.py")):
         digest.update(path.read_bytes())
     for package in ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
         digest.update(importlib.metadata.version(package).encode())

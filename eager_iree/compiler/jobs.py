@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..graph.spec import Spec
+from ..core.spec import Spec
+from ..core.target import Target
+from ..kernels import linalg as program
+from ..kernels import module as executable
+from ..kernels.gpu import module as gpu_module
+from ..kernels.importer import to_torch_dialect
 from . import toolchain
-from .codegen import executable, gpu_module, program
-from .importer import to_torch_dialect
-from .target import Target
 
 
 def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequence[tuple[str, Spec, str]]) -> bytes:

@@ -6,11 +6,11 @@ import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
-from ..graph.spec import Spec
+from ..core.spec import Spec
+from ..core.target import Target
+from ..kernels.gpu import module as gpu_module
 from . import jobs, toolchain
-from .codegen import gpu_module
 from .reference_jobs import BUFFERIZE
-from .target import Target
 
 _TO_BACKEND = "torchdynamo-export-to-torch-backend-pipeline"
 _LOWERINGS = {"linalg": toolchain.TO_LINALG, "tosa": "torch-backend-to-tosa-backend-pipeline"}

@@ -8,8 +8,8 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from .. import interrupts
-from ..graph.spec import Spec
-from .target import Target
+from ..core.spec import Spec
+from ..core.target import Target
 from .worker import STARTING, Failure, Worker
 
 _MAX_WORKERS = 4

@@ -10,7 +10,7 @@ from iree.compiler.api import Output, Session, Source, ctypes_dl
 from torch_mlir import ir, passmanager
 from torch_mlir.dialects import torch as torch_dialect
 
-from .target import Target
+from ..core.target import Target
 
 # The importer gives every value its type, and refining them again takes 0.2 s per kernel.
 TO_BACKEND = "torch-function-to-torch-backend-pipeline{shape-dtype-refine=false}"

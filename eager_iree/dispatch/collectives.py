@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
+from ..lowering.call import Signature, flatten
 from . import host
 from .queue import queue
-from .signature import Signature, flatten
 from .wrapper import DeviceTensor, new_tensor
 
 # PyTorch holds only the C++ half of a `Work` that is written in Python.

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
+from ..compat import torch as internals
+from ..compat.torch import Op
+from ..lowering.call import Call, flatten, substitute
+from ..lowering.metadata import Description, may_overlap
 from ..ops.context import Meta
 from ..ops.registry import Unsupported, bind
-from ..torch_internals import Op
-from .metadata import Description, may_overlap
-from .signature import Call, flatten, substitute
 from .wrapper import DeviceTensor, Layout, Storage, new_tensor
 
 Dispatch = Callable[[Op, Sequence[Any], dict[str, Any], TorchMLIREagerBackend], Any]

@@ -6,16 +6,17 @@ from typing import Any
 import torch
 
 from .. import ops
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
+from ..compat import torch as internals
+from ..compat.torch import Op
 from ..counters import counters
-from ..torch_internals import Op
-from . import host, observe, planned, views
+from ..lowering.call import Signature
+from . import host, observe, views
+from . import plans as planned
 from .expansions import CORRECTED
 from .queue import queue
 from .reading import to_host
 from .scan import backend_of
-from .signature import Signature
 from .wrapper import DeviceTensor, whole_tensor
 
 aten = torch.ops.aten

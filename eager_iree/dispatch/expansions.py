@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
+from ..compat.torch import Op
 from ..counters import counters
-from ..torch_internals import Op
 from .reading import to_host
 from .wrapper import DeviceTensor
 

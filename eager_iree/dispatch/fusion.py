@@ -12,8 +12,8 @@ import torch
 
 from ..counters import counters
 from ..errors import CompileError
+from ..lowering.regions import Fused, Step, trace_region
 from .plan import Job, KernelPlan
-from .region_trace import Fused, Step, trace_region
 from .wrapper import Layout, Storage
 
 _MAX_OPS = 64

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
+from ..compat import torch as internals
 from ..config import log
 from ..counters import counters
 from ..errors import FallbackWarning, UnsupportedOpError
-from .signature import Signature, flatten, substitute
+from ..lowering.call import Signature, flatten, substitute
 from .transfer import byte_range, flat_span, read_bytes, to_device, upload, view_bytes, write_bytes
 from .wrapper import DeviceTensor, Layout, Storage, meta_of, new_tensor, rebind
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
 from ..config import debug_level, log
+from ..lowering.call import Signature, substitute
 from ..runtime.devices import synchronize_devices
-from .signature import Signature, substitute
 
 # Each is called with an op's name and the seconds that one of its kernels took.
 timers: list[Callable[[str, float], None]] = []

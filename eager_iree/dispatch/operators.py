@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..torch_internals import Op, intercept_early, is_unobserved, make_wrapper, refuse_pointer
+from ..compat.torch import Op, intercept_early, is_unobserved, make_wrapper, refuse_pointer
 from .dispatcher import dispatch
 from .wrapper import DeviceTensor
 

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from ..errors import CompileError, UnsupportedOpError
 from ..graph.nodes import Buffer, count_products
+from ..lowering import rules as trace
+from ..lowering.call import Call, flatten, substitute
+from ..lowering.metadata import Description
 from ..ops.context import Meta
-from . import host, trace
-from .metadata import Description
-from .program import CheckFailed, Program
-from .signature import Call, flatten, substitute
+from ..runtime.runner import CheckFailed, Program
+from . import host
 from .wrapper import Layout, Storage, new_tensor
 
 

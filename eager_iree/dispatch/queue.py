@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from .. import interrupts
-from .. import torch_internals as internals
+from ..compat import torch as internals
 from .fusion import Region
 from .plan import Job
 from .wrapper import Poison, Storage

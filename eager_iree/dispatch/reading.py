@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
 from . import host
 from .queue import queue
 from .wrapper import DeviceTensor

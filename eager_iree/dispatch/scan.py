@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ..backends.base import TorchMLIREagerBackend
+from ..compat.torch import is_zero_tensor
 from ..errors import EagerIREEError
-from ..torch_internals import is_zero_tensor
+from ..lowering.call import Call, NumberSlot, Operand, Signature, TensorSlot, flatten, substitute
 from .host import is_strided_cpu
-from .signature import Call, NumberSlot, Operand, Signature, TensorSlot, flatten, substitute
 from .wrapper import DeviceTensor, Layout, Storage
 
 _STATIC = itertools.repeat(False)

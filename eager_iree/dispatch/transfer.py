@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ..backends.base import TorchMLIREagerBackend
+from ..core import strides as st
 from ..counters import counters
-from ..graph import strides as st
 from .wrapper import DeviceTensor, Layout, Poison, Storage, new_tensor
 
 # Below this size a copy is as quick as borrowing.

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
+from ..compat import torch as internals
+from ..core import strides as st
 from ..errors import EagerIREEError
-from ..graph import strides as st
+from ..lowering.call import Signature, substitute
 from .queue import queue
-from .signature import Signature, substitute
 from .transfer import read_bytes, write_bytes
 from .wrapper import DeviceTensor, Layout, State, Storage, new_tensor, rebind
 

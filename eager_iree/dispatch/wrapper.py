@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
-from ..graph import strides as st
+from ..compat import torch as internals
+from ..core import strides as st
 from ..ops.context import Meta
 
 

@@ -1,1 +1,1 @@
-"""From tensor expressions to kernel specs. `spec` imports no torch: compile workers use it."""
+"""Tensor expressions, and their cutting into kernel specs."""

@@ -14,10 +14,10 @@ from typing import TypeAlias
 
 import torch
 
-from . import dtypes
-from . import strides as st
+from ..core import dtypes
+from ..core import strides as st
+from ..core.spec import Number
 from .nodes import Anchor, Argument, Place, Product, Value, Write, walk
-from .spec import Number
 
 Dims: TypeAlias = int | Sequence[int] | None
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from . import dtypes
-from . import strides as st
+from ..core import dtypes
+from ..core import strides as st
+from ..core.spec import Access, Binding, Kind, Node, Number, Spec, Step, Store
 from .nodes import Argument, Buffer, Place, Value
 from .schedule import Kernel
-from .spec import Access, Binding, Kind, Node, Number, Spec, Step, Store
 
 Groups = list[list[int]]
 

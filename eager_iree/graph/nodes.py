@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from . import strides as st
-from .strides import Shape
+from ..core import strides as st
+from ..core.strides import Shape
 
 
 @dataclass(eq=False)

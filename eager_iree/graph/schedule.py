@@ -7,7 +7,7 @@ would still see one (`s[1:] = s[:-1] * 2`) computes into a temporary first.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from . import strides as st
+from ..core import strides as st
 from .nodes import Anchor, Buffer, Place, Value, Write, walk
 
 _LAST = 1 << 30

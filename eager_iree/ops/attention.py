@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..core.spec import MAX_HEAD_SIZE
 from ..graph.expr import Expr, arange, attention_dot, contract, full, matmul, where
-from ..graph.spec import MAX_HEAD_SIZE
 from .context import has_attention_kernel, result, result_layout
 from .normalization import safe_softmax_parts, softmax_backward
 from .registry import aten, rule

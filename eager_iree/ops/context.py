@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..graph import strides as st
+from ..core import strides as st
 from ..graph.expr import Expr
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from ..core.spec import Number
 from ..graph.expr import Expr, Operand, arange, concatenate, grid, lift, where
-from ..graph.spec import Number
 from .context import result, result_layout
 from .elementary import power
 from .registry import aten, rule

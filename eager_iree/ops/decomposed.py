@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import torch_internals as internals
-from ..torch_internals import Op
+from ..compat import torch as internals
+from ..compat.torch import Op
 from .registry import aten, composite, functional_form
 
 

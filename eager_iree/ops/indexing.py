@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..graph import strides as st
+from ..core import strides as st
 from ..graph.expr import Expr, arange, full, grid, where
 from .context import check
 from .registry import aten, rule

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..graph import dtypes
-from ..graph import strides as st
+from ..core import dtypes
+from ..core import strides as st
 from ..graph.expr import Expr, arange, where
 from .angles import sinc
 from .registry import Unsupported, aten, rule

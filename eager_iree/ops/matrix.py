@@ -1,7 +1,7 @@
 """Matrix products."""
 
+from ..core.spec import Number
 from ..graph.expr import Expr, Operand, arange, matmul
-from ..graph.spec import Number
 from .arithmetic import scaled
 from .context import result
 from .indexing import take_along

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph import dtypes
+from ..core import dtypes
 from .registry import Unsupported, aten, composite
 
 

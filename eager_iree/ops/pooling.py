@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..graph import dtypes
-from ..graph import strides as st
+from ..core import dtypes
+from ..core import strides as st
 from ..graph.expr import Expr, arange, full, grid, where
 from .context import check, result
 from .indexing import checked

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..graph import dtypes
+from ..core import dtypes
 from ..graph.expr import Expr, Operand, kind_of, lift
 from .registry import F, rule
 

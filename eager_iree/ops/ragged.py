@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
 from .registry import Unsupported, aten, composite
 
 _KEY_PADDING = 1

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..graph import strides as st
+from ..core import strides as st
 from ..graph.expr import Expr, Operand, concatenate, full, grid, where
 from .context import result, result_layout
 from .indexing import at_least_1d

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..graph import strides as st
+from ..core import strides as st
 from ..graph.expr import Dims, Expr, arange, const, grid, lift, where
 from .context import result
 from .elementary import log1p, power

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import torch_internals as internals
-from ..torch_internals import Op, OpPacket
+from ..compat import torch as internals
+from ..compat.torch import Op, OpPacket
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])

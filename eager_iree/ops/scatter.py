@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from ..graph import dtypes
-from ..graph import strides as st
+from ..core import dtypes
+from ..core import strides as st
 from ..graph.expr import Expr, Operand, const, full, grid, identity, lift, where
 from .arithmetic import scaled
 from .context import writable

@@ -5,8 +5,8 @@ import operator
 
 import torch
 
+from ..core.spec import Number
 from ..graph.expr import Expr, Operand, const, full, lift, where
-from ..graph.spec import Number
 from . import angles, elementary
 from .floats import is_finite
 from .promotion import elementwise, promoted

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..graph import strides as st
+from ..core import strides as st
 from ..graph.expr import Expr, Operand, full
 
 

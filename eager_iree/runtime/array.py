@@ -13,7 +13,7 @@ import torch
 from .memory import Block
 
 if TYPE_CHECKING:
-    from .device import Device
+    from .hal import Device
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:

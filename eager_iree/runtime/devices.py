@@ -4,11 +4,11 @@ import os
 import threading
 from typing import TYPE_CHECKING
 
-from ..compiler.target import override
+from ..core.target import override
 from ..errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
-    from .device import Device
+    from .hal import Device
 
 IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu": "cuda"}
 
@@ -46,10 +46,10 @@ def synchronize_devices() -> None:
 def _open(driver: str, index: int) -> "Device":
     # IREE's runtime takes time to import, which plain PyTorch code should not pay.
     if driver != IREE_DEVICE_MAP["cpu"]:
-        from .drivers import open_gpu
+        from .gpu.discovery import open_gpu
 
         return open_gpu(driver, index)
-    from .cpu import CpuDevice
+    from .cpu.driver import CpuDevice
 
     if index:
         raise DeviceUnavailableError(f"there is no device cpu:{index}; the one CPU device uses every core")

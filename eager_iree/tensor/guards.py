@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
 from ..dispatch.expansions import CORRECTED
 from ..dispatch.wrapper import DeviceTensor
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import torch_internals as internals
+from ..compat import torch as internals
 from ..control import synchronize
 from ..dispatch import transfer
 from ..dispatch.wrapper import DeviceTensor, Storage

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
+from ..compat import torch as internals
+from ..core import strides as st
 from ..dispatch import transfer
 from ..dispatch.operators import as_weight
 from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
-from ..graph import strides as st
 from . import guards
 from .memory import own_attributes
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
 from ..backends.iree import resolve_backend
+from ..compat import torch as internals
 from ..control import synchronize
+from ..core import dtypes
 from ..counters import counters
 from ..dispatch import transfer
 from ..dispatch.dispatcher import dispatch
@@ -20,7 +21,6 @@ from ..dispatch.operators import add_shortcuts
 from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor, new_tensor, rebind, whole_tensor
 from ..errors import EagerIREEError
-from ..graph import dtypes
 from . import memory
 from .moves import move_tensor
 

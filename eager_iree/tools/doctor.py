@@ -12,7 +12,7 @@ from ..backends.iree import resolve_backend
 from ..compiler.cache import disk_cache
 from ..errors import DeviceUnavailableError, EagerIREEError
 from ..runtime.devices import open_device
-from ..runtime.drivers import list_gpus
+from ..runtime.gpu.discovery import list_gpus
 from ..tensor.moves import unwrap, wrap
 
 _PACKAGES = ("eager_iree", "torch-mlir", "iree-base-compiler", "iree-base-runtime", "numpy")

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from .. import ops
-from .. import torch_internals as internals
+from ..compat import torch as internals
+from ..compat.torch import Op
 from ..config import log
 from ..counters import counters
 from ..dispatch.host import is_strided_cpu
 from ..dispatch.observe import describe_call
-from ..dispatch.signature import flatten
 from ..errors import EagerIREEError
-from ..torch_internals import Op
+from ..lowering.call import flatten
+from ..tensor.enable import OpCall, watch
 from .comparison import Difference, compare
-from .interpose import OpCall, watch
 from .snapshot import Snapshot, on_host
 from .source_lines import user_line
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends.base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
-from ..dispatch.program import kernel_for
-from ..graph.spec import Number, Spec
+from ..core.spec import Number, Spec
+from ..runtime.runner import kernel_for
 
 
 class Launch(NamedTuple):

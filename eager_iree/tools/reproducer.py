@@ -11,22 +11,22 @@ import torch
 
 from ..backends import host_views
 from ..backends.iree import EagerModeIREELinalgOnTensorsBackend, resolve_backend
-from ..compiler import gpu_launch
-from ..compiler.importer import to_torch_dialect
 from ..compiler.pool import pool
-from ..compiler.target import Target
-from ..compiler.tiling import tile_for_cpu
 from ..compiler.worker import Failure
 from ..config import options
+from ..core import dtypes
+from ..core.target import Target
 from ..counters import counters
 from ..dispatch.dispatcher import dispatch
 from ..dispatch.queue import queue
 from ..dispatch.transfer import view_bytes
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
-from ..graph import dtypes
-from ..runtime.device import scalar_packer
+from ..kernels.cpu.tiling import tile_for_cpu
+from ..kernels.gpu import launch as gpu_launch
+from ..kernels.importer import to_torch_dialect
 from ..runtime.devices import IREE_DEVICE_MAP
+from ..runtime.hal import scalar_packer
 from .comparison import Difference
 from .recorder import Launch, Recorder
 from .snapshot import Snapshot

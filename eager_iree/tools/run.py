@@ -16,7 +16,7 @@ from ..control import synchronize
 from ..counters import counters
 from ..dispatch import observe
 from ..errors import EagerIREEError
-from .interpose import OpCall, enable, watch
+from ..tensor.enable import OpCall, enable, watch
 from .lockstep import lockstep
 from .source_lines import user_line
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals as internals
 from ..backends.base import TorchMLIREagerBackend
+from ..compat import torch as internals
 from ..dispatch import transfer
 from ..dispatch.dispatcher import signature_of
 from ..dispatch.host import Mirror
 from ..dispatch.queue import queue
-from ..dispatch.signature import flatten, substitute
 from ..dispatch.wrapper import Layout, Storage, new_tensor
-from .interpose import OpCall
+from ..lowering.call import flatten, substitute
+from ..tensor.enable import OpCall
 
 
 def on_host(values: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 import eager_iree
 from eager_iree.compiler.build import Build
-from eager_iree.compiler.target import cpu_target
+from eager_iree.core.target import cpu_target
 from tests.support import run_python
 
 

@@ -66,7 +66,7 @@ def _record(options, column, verdicts):
 
 def _work(options):
     """Runs one shard. Entries are marked `running` first, so that a crash leaves its suspects behind."""
-    from eager_iree.dispatch import metadata
+    from eager_iree.lowering import metadata
 
     from .cases import ENTRIES, applies
     from .judge import judge

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from eager_iree.dispatch import metadata, planned
+from eager_iree.dispatch import plans as planned
+from eager_iree.lowering import metadata
 
 from .cases import ENTRIES, applies
 from .compare import difference, snapshot

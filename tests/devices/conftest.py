@@ -5,7 +5,7 @@ import eager_iree
 
 def require(name):
     """Skips where the driver or the hardware is absent. A device that is present but broken fails."""
-    from eager_iree.runtime.drivers import list_gpus
+    from eager_iree.runtime.gpu.discovery import list_gpus
 
     try:
         list_gpus(name)

@@ -10,8 +10,8 @@ import torch
 
 import eager_iree
 from eager_iree.compiler.build import Build
-from eager_iree.compiler.target import Gpu, gpu_target
-from eager_iree.runtime.cuda_info import architecture_for
+from eager_iree.core.target import Gpu, gpu_target
+from eager_iree.runtime.gpu.cuda_info import architecture_for
 
 from .workloads import SMALL_WORKLOADS, minilm
 

@@ -10,7 +10,7 @@ from tests.support import run_python
 def test_fifty_runs_exit_cleanly_with_live_tensors(gpu):
     """The runs are forked before any GPU is open, to pay for imports only once. Each exits as a script does."""
     source = f"""
-        import gc, os, sys, torch, eager_iree, eager_iree.runtime.drivers
+        import gc, os, sys, torch, eager_iree, eager_iree.runtime.gpu.discovery
         (eager_iree.wrap(torch.ones(300, 300), "cpu") + 1)[0, 0].item()
         gc.freeze()
         for run in range(50):

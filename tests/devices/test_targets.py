@@ -9,8 +9,11 @@ import torch
 
 import eager_iree
 from eager_iree import unwrap, wrap
-from eager_iree.compiler.target import Gpu
-from eager_iree.runtime import devices, drivers, gpu_stream, vulkan_info
+from eager_iree.core.target import Gpu
+from eager_iree.runtime import devices
+from eager_iree.runtime.gpu import discovery as drivers
+from eager_iree.runtime.gpu import stream as gpu_stream
+from eager_iree.runtime.gpu import vulkan_info
 from eager_iree.tools import doctor
 
 

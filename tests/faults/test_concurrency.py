@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import eager_iree
 from eager_iree import options, unwrap, wrap
-from eager_iree.dispatch import metadata
+from eager_iree.lowering import metadata
 
 from ..support import ROOT
 from .support import isolated

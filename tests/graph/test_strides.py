@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from eager_iree.graph import strides as st
+from eager_iree.core import strides as st
 
 
 def _random_view(rng, x):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import eager_iree
-from eager_iree.compiler.codegen.ring import SHIFT
+from eager_iree.kernels.cpu.ring import SHIFT
 from eager_iree.runtime.devices import open_device
 from tests.support import assert_matches_eager, run_python
 

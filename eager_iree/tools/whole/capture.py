@@ -10,11 +10,11 @@ from torch._export.converter import TS2EPConverter
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental import _config as fx_config
 
-from ... import torch_internals as internals
+from ...compat import torch as internals
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import CompileError
+from ...tensor.enable import suspended
 from ...tensor.moves import unwrap
-from ..interpose import suspended
 from .decompositions import decompositions
 from .imported import ImportedGraph
 from .shapes import Sizes

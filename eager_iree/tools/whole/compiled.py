@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from ... import torch_internals as internals
 from ...backends.iree import EagerModeIREELinalgOnTensorsBackend, resolve_backend
+from ...compat import torch as internals
 from ...compiler import cache
 from ...config import log
+from ...core import strides as st
 from ...counters import counters
 from ...dispatch import observe, transfer
 from ...dispatch.reading import to_host
 from ...dispatch.wrapper import DeviceTensor, Layout, Storage, new_tensor
 from ...errors import EagerIREEError
-from ...graph import strides as st
 from ...ops.context import Meta
 from ...runtime.array import Array
 from ...tensor.moves import Device

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-from ...torch_internals import Op
+from ...compat.torch import Op
 
 aten = torch.ops.aten
 

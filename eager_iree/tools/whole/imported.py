@@ -10,11 +10,11 @@ from torch_mlir import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_importer import FxImporter
 
+from ...compat.torch import Op
 from ...compiler.pool import pool
 from ...compiler.worker import Failure
 from ...counters import counters
 from ...errors import CompileError
-from ...torch_internals import Op
 from .repairs import repair, value_of
 from .shapes import Sizes
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ...runtime.array import Array
-from ...runtime.device import Device, Queue, keep_forever
+from ...runtime.hal import Device, Queue, keep_forever
 from ...runtime.memory import Block
 
 

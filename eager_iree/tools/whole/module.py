@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import torch_internals as internals
 from ...backends import host_views
+from ...compat import torch as internals
 from ...config import log
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import EagerIREEError

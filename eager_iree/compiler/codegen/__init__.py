@@ -1,1 +1,0 @@
-"""Schedules the linalg of a kernel into explicit loops, as an IREE executable."""

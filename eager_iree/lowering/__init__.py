@@ -1,0 +1,1 @@
+"""From a call of an op to a program."""

@@ -1,0 +1,1 @@
+"""The CPU, as IREE's local drivers run it."""

@@ -1,0 +1,105 @@
+"""The CPU device: small launches run on the caller's thread, and IREE's workers help with large ones."""
+
+import atexit
+import functools
+import os
+from collections.abc import Sequence
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+from ...core.spec import Number, Spec
+from ...core.target import cpu_target
+from ...errors import CompileError
+from ...kernels.cpu.ring import MAX_THREADS
+from ...kernels.cpu.tiling import microseconds, tile_for_cpu
+from ..array import Array
+from ..hal import Device, Launcher, Queue, keep_forever, scalar_packer
+from ..memory import Block, aligned_bytes
+from .ring import MAX_STORAGES, Entry
+from .stream import Stream
+
+_MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+_USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
+_LARGE_BLOCK = 1 << 20
+_SMALL_UPLOAD = 1 << 14
+# A launch this long gains little from overlapping Python, and would hold the cores against PyTorch's own
+# threads if the program went on to a plain op. So the caller sees it to its end.
+_LONG_MICROSECONDS = 8000
+
+_tiling = functools.lru_cache(maxsize=4096)(tile_for_cpu)
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self, cpu: str = "host") -> None:
+        super().__init__()
+        self.target = cpu_target(cpu)
+        self.queue = Queue.on_host("local-sync")
+        self._import = self.hal.allocator.import_host_allocation
+        self._stream = keep_forever(Stream(self.queue, self._block))
+        os.register_at_fork(before=self.synchronize, after_in_child=self._stream.reset)
+        atexit.register(self.synchronize)
+
+    def synchronize(self) -> None:
+        if self._stream.busy:
+            self._stream.finish()
+
+    def create_block(self, nbytes: int) -> Block:
+        if nbytes >= _LARGE_BLOCK:
+            self.synchronize()  # The stream holds on to blocks that the pool has given up to make room.
+        return self._block(aligned_bytes(nbytes))
+
+    def _block(self, data: np.ndarray) -> Block:
+        return Block(self._import(data, _MEMORY, _USAGE), data)
+
+    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array:
+        return Array(self, self._block(data), (len(data) // dtype.itemsize,), dtype)
+
+    def _bytes(self, array: Array, count: int) -> np.ndarray:
+        self.synchronize()
+        return array.block.host[array.start : array.start + count]
+
+    def upload(self, target: Array, data: np.ndarray) -> None:
+        if self._stream.busy and target.parent is None and target.nbytes <= _SMALL_UPLOAD:
+            # Launches may still use the pooled block. A new one costs less than waiting for them.
+            pooled, target.block = target.block, self.create_block(target.nbytes)
+            pooled.home(pooled)
+            target.block.host[: len(data)] = data
+        else:
+            self._bytes(target, len(data))[:] = data
+
+    def download(self, source: Array, data: np.ndarray) -> None:
+        data[:] = self._bytes(source, len(data))
+
+    def copy(self, target: Array, source: Array) -> None:
+        self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
+
+    def check_kernel(self, spec: Spec) -> None:
+        if len(spec.bindings) > MAX_STORAGES:
+            reason = f"the kernel needs {len(spec.bindings)} storages, and a launch holds {MAX_STORAGES}"
+            raise CompileError(reason, "the check of the device's limits")
+
+    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
+        sizes, stream = tuple(map(int, scalars[: spec.rank])), self._stream
+        kernel_at = stream.address(module, symbol)
+
+        def entry_for(threads: int) -> Entry:
+            tiling = _tiling(spec, sizes, threads)
+            words = scalar_packer(spec).pack(*scalars, *tiling.sizes)
+            return Entry.of(kernel_at, tiling.groups, min(threads, MAX_THREADS), words, len(spec.bindings))
+
+        if _tiling(spec, sizes, 2).groups == 1:
+            return functools.partial(stream.launch, entry_for(1))
+        long = microseconds(spec, sizes) > _LONG_MICROSECONDS
+        entries: dict[int, Entry] = {}
+
+        def launch(arrays: Sequence[Array]) -> None:
+            threads = torch.get_num_threads()
+            stream.launch(entries.get(threads) or entries.setdefault(threads, entry_for(threads)), arrays)
+            if long:
+                stream.finish()
+
+        return launch

@@ -1,0 +1,1 @@
+"""Vulkan and CUDA devices."""

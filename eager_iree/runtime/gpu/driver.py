@@ -1,0 +1,178 @@
+"""A Vulkan or CUDA device. Its memory is out of the host's reach, so transfers pass through staging buffers."""
+
+import atexit
+import contextlib
+import ctypes
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+from ...backends.self_test import SelfTest
+from ...core.spec import Number, Spec
+from ...core.target import Gpu, gpu_target
+from ...errors import CompileError, DeviceUnavailableError
+from ...kernels.gpu import launch as gpu_launch
+from ..array import Array
+from ..hal import Device, Launcher, Queue, keep_forever, scalar_packer
+from ..memory import Block, Pool
+from .stream import Activate, GpuStream
+
+_DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+_STAGING_TYPE = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+_STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING)
+_STAGING_BYTES = 16 << 20
+_OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
+
+
+class _Process:
+    """A driver's threads and locks do not survive a fork, so a child must not call it at all."""
+
+    has_driver = False
+    inherited_driver = False
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.inherited_driver = cls.has_driver
+
+
+os.register_at_fork(after_in_child=_Process.after_fork)
+
+
+def claim_driver(name: str) -> None:
+    """Comes before any call into a GPU's driver."""
+    if _Process.inherited_driver:
+        raise DeviceUnavailableError(
+            f"device {name!r} cannot be used in a process that was forked after a GPU was opened: "
+            "use multiprocessing's 'spawn' start method, or give the child plain tensors"
+        )
+    _Process.has_driver = True
+
+
+class _GpuBlock(Block):
+    """It leaves its buffer for the device to free. A finalizer may run where the driver must not be called:
+    outside the device's context, in a forked child, or at exit."""
+
+    __slots__ = ("mapping", "unused")
+
+    def __init__(self, buffer: rt.HalBuffer, unused: list[Any]) -> None:
+        super().__init__(buffer)
+        self.unused = unused
+        self.mapping: Any = None
+
+    def __del__(self) -> None:
+        # The block stays whole: its array, collected in the same cycle, may yet return it to the pool.
+        self.unused.append((self.buffer, self.ref, self.mapping))
+
+
+class GpuDevice(Device):
+    """`activate` makes the device the thread's current one, where the driver has such a notion."""
+
+    def __init__(self, name: str, description: str, queue: Queue, gpu: Gpu, activate: Activate) -> None:
+        super().__init__()
+        self.name, self.description, self.queue, self.gpu, self._activate = name, description, queue, gpu, activate
+        self.target = gpu_target(name.partition(":")[0], gpu)
+        self._unused: list[Any] = keep_forever([])
+        self._staging = Pool(self._create_staging)
+        test = SelfTest(self)
+        with activate():
+            self.stream = keep_forever(GpuStream(self.hal, queue.function(test.module(), "barrier"), activate))
+        # Work that is still running at exit would meet a driver that is being unloaded.
+        atexit.register(self.synchronize)
+        test.run()
+
+    def activate(self) -> contextlib.AbstractContextManager:
+        claim_driver(self.name)
+        return self._activate()
+
+    def _allocate(self, memory_type: int, usage: int, nbytes: int) -> _GpuBlock:
+        try:
+            with self.activate():
+                self._unused.clear()
+                return _GpuBlock(self.hal.allocator.allocate_buffer(memory_type, usage, nbytes), self._unused)
+        except RuntimeError as error:
+            if any(sign in str(error) for sign in _OUT_OF_MEMORY):
+                raise MemoryError from error
+            raise
+
+    def create_block(self, nbytes: int) -> Block:
+        if nbytes > self.gpu.max_buffer_bytes:
+            raise torch.OutOfMemoryError(
+                f"IREE device {self.name!r} cannot hold a storage of about {nbytes:,} bytes: "
+                f"its kernels address at most {self.gpu.max_buffer_bytes:,}"
+            )
+        try:
+            return self._allocate(*_DEVICE_MEMORY, nbytes)
+        except MemoryError:
+            self.synchronize()  # Pending commands keep freed buffers alive.
+            raise
+
+    def _create_staging(self, nbytes: int) -> Block:
+        # The host reads uncached memory very slowly, but not every device has the cached kind.
+        cached = _STAGING_TYPE | int(rt.MemoryType.HOST_CACHED)
+        available = self.hal.allocator.query_buffer_compatibility(cached, _STAGING_USAGE, _STAGING_USAGE, nbytes)
+        allocatable = available & int(rt.BufferCompatibility.ALLOCATABLE)
+        block = self._allocate(cached if allocatable else _STAGING_TYPE, _STAGING_USAGE, nbytes)
+        block.mapping = block.buffer.map().asarray([nbytes], np.dtype(np.uint8))
+        # The bindings offer only read-only mappings; the memory is coherent, so writes need no flush.
+        block.host = np.asarray((ctypes.c_uint8 * nbytes).from_address(block.mapping.ctypes.data))
+        return block
+
+    def upload(self, target: Array, data: np.ndarray) -> None:
+        claim_driver(self.name)
+        for start in range(0, len(data), _STAGING_BYTES):
+            part = data[start : start + _STAGING_BYTES]
+            staging = self._staging.source(len(part))()
+            staging.host[: len(part)] = part
+            self.stream.copy(staging, 0, target.block, target.start + start, len(part), staged=True)
+
+    def download(self, source: Array, data: np.ndarray) -> None:
+        claim_driver(self.name)
+        for start in range(0, len(data), _STAGING_BYTES):
+            part = data[start : start + _STAGING_BYTES]
+            staging = self._staging.source(len(part))()
+            self.stream.copy(source.block, source.start + start, staging, 0, len(part))
+            self.stream.finish()
+            part[:] = staging.host[: len(part)]
+            staging.home(staging)
+
+    def copy(self, target: Array, source: Array) -> None:
+        claim_driver(self.name)
+        if not source.nbytes:
+            return
+        if source.block is target.block:  # The ranges of one copy command must not overlap.
+            source, original = self.allocator(source.nbytes, torch.uint8)(), source
+            self.copy(source, original)
+        self.stream.copy(source.block, source.start, target.block, target.start, source.nbytes)
+
+    def check_kernel(self, spec: Spec) -> None:
+        gpu_launch.check_kernel(spec, self.gpu)
+
+    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
+        with self.activate():
+            try:
+                record = self.queue.function(module, f"record_{symbol}")
+            except (RuntimeError, ValueError) as error:
+                raise CompileError(f"the driver of {self.name!r} rejected the kernel: {error}", "loading") from error
+        dispatches = []
+        for words, groups in gpu_launch.dispatches(spec, scalars, self.gpu):
+            packed = np.frombuffer(scalar_packer(spec).pack(*words), np.uint8)
+            dispatches.append((self.allocator(len(packed), torch.uint8)(), groups))
+            self.upload(dispatches[-1][0], packed)
+
+        def launch(arrays: Sequence[Array]) -> None:
+            claim_driver(self.name)
+            blocks = [array.block for array in arrays]
+            for held, groups in dispatches:
+                self.stream.dispatch(record, [*blocks, held.block], groups)
+
+        return launch
+
+    def synchronize(self) -> None:
+        if not _Process.inherited_driver:
+            self.stream.finish()
+            with self._activate():
+                self._unused.clear()

@@ -1,0 +1,140 @@
+"""What the IREE backend needs of a device."""
+
+import abc
+import contextlib
+import ctypes
+import functools
+import platform
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+from ..core.spec import Number, Spec
+from ..core.target import Target
+from .array import Array
+from .memory import Block, Pool
+
+# Runs one kernel, with its scalars already in place, on these storages.
+Launcher = Callable[[Sequence[Array]], None]
+T = TypeVar("T")
+
+_WORD_FORMATS = {"f32": "f4x", "f64": "d"}
+
+
+def keep_forever(handle: T) -> T:
+    """A buffer that outlives its device crashes when it is freed, and exit frees them in any order."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
+    rt._binding.disable_leak_checker()
+    return handle
+
+
+_INSTANCE = keep_forever(rt.VmInstance())
+NO_RESULTS = keep_forever(rt.VmVariantList(0))
+
+
+@functools.lru_cache(maxsize=4096)
+def scalar_packer(spec: Spec) -> struct.Struct:
+    """Packs a launch's scalars and its three tile sizes as the words that its kernel reads."""
+    values = "".join(_WORD_FORMATS.get(dtype, "q") for dtype in spec.value_dtypes)
+    return struct.Struct(f"<{spec.geometry_length}q{values}3q")
+
+
+def call_arguments(commands: Any, blocks: Sequence[Block] = (), groups: int | None = None) -> rt.VmVariantList:
+    """The arguments of a module's function that records into `commands`."""
+    arguments = rt.VmVariantList(len(blocks) + 2)
+    arguments.push_ref(commands)
+    for block in blocks:
+        arguments.push_ref(block.ref)
+    if groups is not None:
+        arguments.push_int(groups)
+    return arguments
+
+
+class Queue:
+    """One HAL device, and the modules that are loaded on it."""
+
+    def __init__(self, driver: rt.HalDriver, create: Callable[[rt.HalDriver], rt.HalDevice]) -> None:
+        self.hal = keep_forever(create(keep_forever(driver)))
+        self._hal_module = keep_forever(rt.create_hal_module(_INSTANCE, self.hal))
+        self._loaded: dict[bytes, tuple[rt.VmContext, rt.VmModule]] = {}
+
+    @classmethod
+    def on_host(cls, driver: str) -> "Queue":
+        """A new device of one of IREE's CPU drivers, set up by the runtime flags as they are now."""
+        return cls(rt._binding.create_hal_driver(driver), rt.HalDriver.create_default_device)
+
+    def load(self, module: bytes) -> tuple[rt.VmContext, rt.VmModule]:
+        vm_module = rt.VmModule.copy_buffer(_INSTANCE, module)
+        return rt.VmContext(_INSTANCE, [self._hal_module, vm_module]), vm_module
+
+    def function(self, module: bytes, name: str) -> tuple[rt.VmContext, rt.VmFunction]:
+        """A function of a module of kernels, which stays loaded."""
+        if module not in self._loaded:
+            self._loaded.setdefault(module, keep_forever(self.load(module)))
+        context, vm_module = self._loaded[module]
+        return context, vm_module.lookup_function(name)
+
+
+class Device(abc.ABC):
+    name: str
+    description = platform.machine()
+    target: Target
+    queue: Queue
+
+    def __init__(self) -> None:
+        self.pool = Pool(self._create_or_trim)
+
+    @property
+    def hal(self) -> rt.HalDevice:
+        return self.queue.hal
+
+    def _create_or_trim(self, nbytes: int) -> Block:
+        try:
+            return self.create_block(nbytes)
+        except MemoryError:
+            self.pool.trim()
+        try:
+            return self.create_block(nbytes)
+        except MemoryError:
+            raise torch.OutOfMemoryError(f"IREE device {self.name!r} cannot allocate {nbytes:,} bytes") from None
+
+    def allocator(self, count: int, dtype: torch.dtype) -> Callable[[], Array]:
+        take, size = self.pool.source(count * dtype.itemsize), (count,)
+        return lambda: Array(self, take(), size, dtype)
+
+    @abc.abstractmethod
+    def create_block(self, nbytes: int) -> Block:
+        """Raises MemoryError if it cannot."""
+
+    @abc.abstractmethod
+    def upload(self, target: Array, data: np.ndarray) -> None:
+        """Fills a new array with bytes from the host."""
+
+    @abc.abstractmethod
+    def download(self, source: Array, data: np.ndarray) -> None:
+        """Copies bytes to the host, after all launches so far."""
+
+    @abc.abstractmethod
+    def copy(self, target: Array, source: Array) -> None:
+        """Copies `source` over the start of `target`."""
+
+    @abc.abstractmethod
+    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher: ...
+
+    def activate(self) -> contextlib.AbstractContextManager:
+        """Calls that load, allocate or submit through `queue` must be made inside this."""
+        return contextlib.nullcontext()
+
+    def check_kernel(self, spec: Spec) -> None:  # noqa: B027
+        """Raises CompileError if the kernel needs what the device lacks."""
+
+    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array | None:
+        """An array over host memory, if kernels can read that and finish before their launch returns."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for all launches so far."""

@@ -1,0 +1,177 @@
+"""Stands between PyTorch and the dispatcher, for `enable` and for tools that watch ops.
+
+They share one state per thread rather than each being a mode, so that they nest in any order.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ..backends.base import TorchMLIREagerBackend
+from ..backends.iree import resolve_backend
+from ..compat import torch as internals
+from ..compat.torch import Op
+from ..dispatch import transfer
+from ..dispatch.dispatcher import dispatch, signature_of
+from ..dispatch.host import is_strided_cpu
+from ..dispatch.reading import to_host
+from ..dispatch.wrapper import DeviceTensor
+from ..lowering.call import flatten
+from . import guards
+from .moves import Device
+
+_aten = torch.ops.aten
+# `Module.to` asks the second whether it may use the first.
+_ASSIGNING = (torch.Tensor.data.__set__, internals.may_assign_data)  # type: ignore[attr-defined]
+_MAKES_EMPTY = (_aten.empty.memory_format, _aten.new_empty.default)
+
+
+class OpCall(NamedTuple):
+    """An op that is about to run on `backend`."""
+
+    op: Op
+    args: tuple
+    kwargs: dict[str, Any]
+    backend: TorchMLIREagerBackend
+
+
+# Gets a call and the function that runs it, and returns its results.
+Watcher = Callable[[OpCall, Callable[[], Any]], Any]
+
+
+class _State(threading.local):
+    backend: TorchMLIREagerBackend | None = None
+    watchers: tuple[Watcher, ...] = ()
+    busy = False
+    # The PyTorch function that the program called.
+    function: Any = None
+
+
+_state = _State()
+# A forked child, such as a DataLoader's worker, inherits PyTorch's modes; its work belongs on the host.
+os.register_at_fork(after_in_child=lambda: vars(_state).clear())
+
+
+@contextlib.contextmanager
+def _setting(name: str, value: Any) -> Iterator[None]:
+    before = getattr(_state, name)
+    setattr(_state, name, value)
+    try:
+        yield
+    finally:
+        setattr(_state, name, before)
+
+
+def _stays_on_host(op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> bool:
+    """For a call without device tensors: whether `enable` must leave it to PyTorch."""
+    device = kwargs.get("device")
+    if (device is not None and device.type != "cpu") or not all(tensor.is_cpu for tensor in tensors):
+        return True
+    if op is _MAKES_EMPTY[0] and _state.function not in (None, torch.empty) and len(args[0]) == 1:
+        return True  # C++ code turns a list of numbers into a tensor by writing to this one's address.
+    if op in _MAKES_EMPTY:
+        # `torch.load`, unpickling and `deepcopy` make such a tensor, and then point it at a host storage.
+        return list(args[-1]) == ([] if tensors else [0])
+    if op is _aten.lift_fresh.default:
+        # `from_numpy` promises to share the array's memory, and its storage cannot be resized.
+        return not (is_strided_cpu(args[0]) and args[0].numel() and args[0].untyped_storage().resizable())
+    if not tensors:
+        return op.namespace != "aten"
+    return op.is_view or op is _aten._local_scalar_dense.default
+
+
+class _Ops(internals.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise the first op imports Dynamo.
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, state = kwargs or {}, _state
+        if state.busy or not (state.backend or state.watchers) or internals.is_faking():
+            return op(*args, **kwargs)
+        if any(map(_has_own_dispatch, types)):
+            return NotImplemented  # The subclass goes first, and its own ops come here.
+        tensors = [x for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
+        backend = next((x._state[1].backend for x in tensors if isinstance(x, DeviceTensor)), None)
+        if backend is not None:
+            run = functools.partial(op, *args, **kwargs)
+        elif state.backend is None or _stays_on_host(op, args, kwargs, tensors):
+            with suspended():
+                return op(*args, **kwargs)
+        elif op is _aten.lift_fresh.default:
+            backend, run = state.backend, functools.partial(_upload, state.backend, args[0])
+        else:
+            backend, run = state.backend, functools.partial(dispatch, op, args, kwargs, state.backend)
+        expand = _expansion(op)
+        if expand is not None:
+            with self:
+                return expand(*args, **kwargs)
+        for watcher in state.watchers:
+            run = functools.partial(watcher, OpCall(op, args, kwargs, backend), run)
+        state.busy = True
+        try:
+            return run()
+        finally:
+            state.busy = False
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return not issubclass(kind, DeviceTensor) and kind.__torch_dispatch__ is not internals.default_torch_dispatch
+
+
+@functools.cache
+def _expansion(op: Op) -> Callable[..., Any] | None:
+    """In inference mode such ops arrive whole, and their parts must come here too."""
+    return None if signature_of(op).rules else internals.implicit_kernel(op)
+
+
+def _upload(backend: TorchMLIREagerBackend, tensor: torch.Tensor) -> torch.Tensor:
+    with internals.unobserved():
+        return transfer.to_device(backend, tensor)
+
+
+class _Functions(torch.overrides.TorchFunctionMode):
+    """Notes which function is running, and lets `plain.data = result` go on working, although a plain tensor
+    cannot show device memory."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _ASSIGNING and isinstance(args[1], DeviceTensor) and not isinstance(args[0], DeviceTensor):
+            args = args[0], to_host(args[1])
+        outer, _state.function = _state.function, function
+        try:
+            return function(*args, **(kwargs or {}))
+        finally:
+            _state.function = outer
+
+
+internals.hide_from_dynamo(_Ops.__torch_dispatch__)
+
+
+@contextlib.contextmanager
+def enable(device: Device = None) -> Iterator[None]:
+    """Inside, this thread's new tensors and modules are made on an IREE device, and all its ops run there.
+
+    Tensors that must share host memory stay plain (`from_numpy`, `torch.load`, and views of plain tensors);
+    they are uploaded as operands. Tensors that were made inside stay on the device afterwards.
+    """
+    backend = resolve_backend(device)
+    guards.install()
+    with _setting("backend", backend), _Functions(), _Ops():
+        yield
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Inside, `enable` and watchers leave every op alone."""
+    return _setting("busy", True)
+
+
+@contextlib.contextmanager
+def watch(watcher: Watcher) -> Iterator[None]:
+    """Passes this thread's device ops through `watcher`, but not the ops that those are made of."""
+    with _setting("watchers", (*_state.watchers, watcher)), _Ops():
+        yield
