@@ -1,5 +1,6 @@
 """The IREE backend."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,18 +10,19 @@ import torch
 from .. import config
 from ..compiler.build import Build
 from ..core.spec import Number, Spec
+from ..kernels import table
 from ..runtime.devices import open_device
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 
 if TYPE_CHECKING:
     from ..runtime.array import Array
-    from ..runtime.hal import Device, Launcher
+    from ..runtime.hal import Driver, Launcher
 
 
 class Kernel:
     """The callable that `compile` returns. The core calls `bind` once, and the launcher many times."""
 
-    def __init__(self, device: "Device", spec: Spec, build: Build, adopt: Callable[[Any], "Array"]) -> None:
+    def __init__(self, device: "Driver", spec: Spec, build: Build, adopt: Callable[[Any], "Array"]) -> None:
         self._device, self.spec, self._build, self._adopt = device, spec, build, adopt
 
     def ready(self) -> bool:
@@ -28,7 +30,8 @@ class Kernel:
 
     def bind(self, scalars: Sequence[Number]) -> "Launcher":
         """Waits for the compiler if need be."""
-        return self._device.launcher(self._build.module(), self._build.symbol, self.spec, scalars)
+        grids = functools.partial(table.grids, self.spec, scalars, self._device.target)
+        return self._device.launcher(self._build.module(), self._build.symbol, self.spec, grids)
 
     def __call__(self, *arguments: Any) -> list["Array"]:
         count = len(self.spec.bindings)
@@ -63,7 +66,7 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
         return f"{type(self).__name__}({self.device!r})"
 
     def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
-        self._device.check_kernel(imported_module.spec)
+        table.check(imported_module.spec, self._device.target)
         owner = f"{type(self).__module__}.{type(self).__qualname__}"
         build = Build(imported_module.spec, self._device.target, owner, imported_module.name)
         imported_module.from_disk = build.from_disk
@@ -118,7 +121,7 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
         return data.tobytes()
 
     def _has_attention_kernel(self) -> bool:
-        return not self._device.target.is_gpu
+        return "attention" in table.kinds(self._device.target)
 
     def _shares_memory_with(self, other: TorchMLIREagerBackend) -> bool:
         return type(other) is type(self) and other._device is self._device

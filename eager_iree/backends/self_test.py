@@ -1,6 +1,7 @@
 """A few kernels with known results. A target that does not match its device fails silently, with wrong sums
 or lost stores, so a GPU runs these before it is trusted."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,9 @@ from ..core.dtypes import BY_NAME
 from ..core.spec import Access, Binding, Node, Number, Spec, Store
 from ..core.target import override_variable
 from ..errors import CompileError, DeviceUnavailableError
+from ..kernels import table
 from ..runtime.array import numpy_dtype
-from ..runtime.hal import Device
+from ..runtime.gpu.driver import GpuDriver
 
 _ROWS, _LENGTH = 3, 1001
 _COUNT = 7
@@ -61,7 +63,7 @@ def _stores(without: tuple[str, ...]) -> _Case:
 class SelfTest:
     """Its kernels are cached like any others, and do not count in `stats()`."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: GpuDriver) -> None:
         self._device, gpu = device, device.target.gpu
         self._cases = [_row_sums(), _stores(gpu.without if gpu else ())]
         self._builds = [Build(case.spec, device.target, "self-test", "the self-test") for case in self._cases]
@@ -80,11 +82,13 @@ class SelfTest:
 
     def run(self) -> None:
         device = self._device
+        device.start(self.module())
         for number, (name, spec, scalars, contents) in enumerate(self._cases):
             arrays = [device.allocator(content.nbytes, torch.uint8)() for content in contents]
             for binding, array, content in zip(spec.bindings, arrays, contents):
                 device.upload(array, (np.zeros_like(content) if binding.written else content).view(np.uint8))
-            device.launcher(self.module(number), self._builds[number].symbol, spec, scalars)(arrays)
+            grids = functools.partial(table.grids, spec, scalars, device.target)
+            device.launcher(self.module(number), self._builds[number].symbol, spec, grids)(arrays)
             for i in spec.written:
                 found = np.empty_like(contents[i])
                 device.download(arrays[i], found.view(np.uint8))

@@ -85,6 +85,18 @@ class Geometry(NamedTuple):
     values: Sequence[Number]
 
 
+class Grid(NamedTuple):
+    """One dispatch of a kernel: its workgroups, and the `words` that they read.
+
+    The words are the launch's scalars, then three that its schedule defines. `microseconds` is a rough time on one
+    CPU core, where that is known.
+    """
+
+    words: Sequence[Number]
+    groups: int
+    microseconds: float = 0.0
+
+
 class Spec(NamedTuple):
     kind: Kind
     ranks: tuple[int, ...]

@@ -1,7 +1,6 @@
 """Splits a call's arguments into the key of its plan, and what changes from call to call."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..backends.base import TorchMLIREagerBackend
 from ..compat.torch import is_zero_tensor
 from ..errors import EagerIREEError
 from ..lowering.call import Call, NumberSlot, Operand, Signature, TensorSlot, flatten, substitute
+from ..lowering.numbers import number_class
 from .host import is_strided_cpu
 from .wrapper import DeviceTensor, Layout, Storage
 
@@ -29,20 +29,6 @@ class Staged(Storage):
     def __init__(self, tensor: torch.Tensor) -> None:
         super().__init__(0)
         self.tensor = tensor
-
-
-def number_class(value: Any) -> Any:
-    """All that a plan may depend on in a number: its type, whether it is zero, and what it fits in."""
-    kind = type(value)
-    if kind is float:
-        if 0.0 < value < 127.0:
-            return float
-        return (value > 0, math.frexp(value)[1], float) if value and math.isfinite(value) else repr(value)
-    if kind is bool:
-        return repr(value)
-    if 1 < value < 128:
-        return int
-    return (value < 0, (~value if value < 0 else value).bit_length(), int)
 
 
 def scan(

@@ -13,7 +13,7 @@ import torch
 from .memory import Block
 
 if TYPE_CHECKING:
-    from .hal import Device
+    from .hal import Driver
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype:
@@ -33,7 +33,7 @@ class Array(rt.DeviceArray):
     parent: Array | None = None
     start = 0
 
-    def __init__(self, owner: Device, block: Block, size: tuple[int, ...], element: torch.dtype) -> None:
+    def __init__(self, owner: Driver, block: Block, size: tuple[int, ...], element: torch.dtype) -> None:
         self.owner, self.block, self.size, self.element = owner, block, size, element
 
     def __del__(self) -> None:

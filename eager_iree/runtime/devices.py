@@ -8,12 +8,12 @@ from ..core.target import override
 from ..errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
-    from .hal import Device
+    from .hal import Driver
 
 IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu": "cuda"}
 
 _opening = threading.Lock()
-_devices: dict[tuple[str, int], "Device"] = {}
+_devices: dict[tuple[str, int], "Driver"] = {}
 
 
 def _renew_lock() -> None:
@@ -25,7 +25,7 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def open_device(name: str) -> "Device":
+def open_device(name: str) -> "Driver":
     """The one device of this name, such as ``cpu`` or ``vulkan:1``."""
     kind, colon, index = name.partition(":")
     if kind not in IREE_DEVICE_MAP or (colon and not index.isdecimal()):
@@ -43,14 +43,17 @@ def synchronize_devices() -> None:
         device.synchronize()
 
 
-def _open(driver: str, index: int) -> "Device":
+def _open(driver: str, index: int) -> "Driver":
     # IREE's runtime takes time to import, which plain PyTorch code should not pay.
     if driver != IREE_DEVICE_MAP["cpu"]:
+        from ..backends.self_test import SelfTest
         from .gpu.discovery import open_gpu
 
-        return open_gpu(driver, index)
-    from .cpu.driver import CpuDevice
+        gpu = open_gpu(driver, index)
+        SelfTest(gpu).run()
+        return gpu
+    from .cpu.driver import CpuDriver
 
     if index:
         raise DeviceUnavailableError(f"there is no device cpu:{index}; the one CPU device uses every core")
-    return CpuDevice(override("cpu") or "host")
+    return CpuDriver(override("cpu") or "host")

@@ -1,4 +1,4 @@
-"""What the IREE backend needs of a device."""
+"""IREE's hardware abstraction layer, and what the CPU and the GPUs have in common over it."""
 
 import abc
 import contextlib
@@ -13,13 +13,15 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
-from ..core.spec import Number, Spec
+from ..core.spec import Grid, Spec
 from ..core.target import Target
 from .array import Array
 from .memory import Block, Pool
 
 # Runs one kernel, with its scalars already in place, on these storages.
 Launcher = Callable[[Sequence[Array]], None]
+# A launch's dispatches, given the number of CPU threads.
+Grids = Callable[[int], list[Grid]]
 T = TypeVar("T")
 
 _WORD_FORMATS = {"f32": "f4x", "f64": "d"}
@@ -54,7 +56,7 @@ def call_arguments(commands: Any, blocks: Sequence[Block] = (), groups: int | No
     return arguments
 
 
-class Queue:
+class HalDevice:
     """One HAL device, and the modules that are loaded on it."""
 
     def __init__(self, driver: rt.HalDriver, create: Callable[[rt.HalDriver], rt.HalDevice]) -> None:
@@ -63,7 +65,7 @@ class Queue:
         self._loaded: dict[bytes, tuple[rt.VmContext, rt.VmModule]] = {}
 
     @classmethod
-    def on_host(cls, driver: str) -> "Queue":
+    def on_host(cls, driver: str) -> "HalDevice":
         """A new device of one of IREE's CPU drivers, set up by the runtime flags as they are now."""
         return cls(rt._binding.create_hal_driver(driver), rt.HalDriver.create_default_device)
 
@@ -79,18 +81,20 @@ class Queue:
         return context, vm_module.lookup_function(name)
 
 
-class Device(abc.ABC):
+class Driver(abc.ABC):
+    """One of IREE's devices: its memory, its transfers and its launches."""
+
     name: str
     description = platform.machine()
     target: Target
-    queue: Queue
+    hal_device: HalDevice
 
     def __init__(self) -> None:
         self.pool = Pool(self._create_or_trim)
 
     @property
     def hal(self) -> rt.HalDevice:
-        return self.queue.hal
+        return self.hal_device.hal
 
     def _create_or_trim(self, nbytes: int) -> Block:
         try:
@@ -123,14 +127,11 @@ class Device(abc.ABC):
         """Copies `source` over the start of `target`."""
 
     @abc.abstractmethod
-    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher: ...
+    def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher: ...
 
     def activate(self) -> contextlib.AbstractContextManager:
-        """Calls that load, allocate or submit through `queue` must be made inside this."""
+        """Calls that load, allocate or submit through `hal_device` must be made inside this."""
         return contextlib.nullcontext()
-
-    def check_kernel(self, spec: Spec) -> None:  # noqa: B027
-        """Raises CompileError if the kernel needs what the device lacks."""
 
     def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array | None:
         """An array over host memory, if kernels can read that and finish before their launch returns."""

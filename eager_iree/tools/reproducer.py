@@ -3,7 +3,6 @@
 import shlex
 import sysconfig
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,13 +21,12 @@ from ..dispatch.queue import queue
 from ..dispatch.transfer import view_bytes
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
-from ..kernels.cpu.tiling import tile_for_cpu
-from ..kernels.gpu import launch as gpu_launch
+from ..kernels import table
 from ..kernels.importer import to_torch_dialect
 from ..runtime.devices import IREE_DEVICE_MAP
 from ..runtime.hal import scalar_packer
 from .comparison import Difference
-from .recorder import Launch, Recorder
+from .recorder import Recorder
 from .snapshot import Snapshot
 
 # Kernels take raw buffers and return nothing; `iree-run-module` passes and compares buffer views.
@@ -88,14 +86,6 @@ def _save(directory: Path, name: str, flat: torch.Tensor) -> str:
     return f"@{name}.npy"
 
 
-def _dispatches(launch: Launch, target: Target) -> list[tuple[Sequence, int]]:
-    """The words and the workgroup count of each dispatch that the launch takes."""
-    if target.gpu is not None:
-        return list(gpu_launch.dispatches(launch.spec, launch.scalars, target.gpu))
-    tiling = tile_for_cpu(launch.spec, tuple(launch.spec.geometry(launch.scalars).sizes), 1)
-    return [((*launch.scalars, *tiling.sizes), tiling.groups)]
-
-
 def _typed_inputs(recorder: Recorder) -> list[torch.Tensor]:
     """Each storage in the dtype that kernels see, and in whole words, which is how a GPU reads them."""
     names = {n: b.dtype for launch in recorder.launches for n, b in zip(launch.storages, launch.spec.bindings)}
@@ -111,7 +101,7 @@ def _write_program(
     labels = {launch.spec: launch.name for launch in recorder.launches}
     symbols = {spec: f"kernel{number}" for number, spec in enumerate(labels)}
     for launch in recorder.launches:
-        for words, groups in _dispatches(launch, target):
+        for words, groups, _ in table.grids(launch.spec, launch.scalars, target, 1):
             buffers = [f"%buffer{number}" for number in (*launch.storages, len(inputs))]
             calls += [
                 f"%groups{len(inputs)} = arith.constant {groups} : index",

@@ -9,15 +9,13 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
-from ...core.spec import Number, Spec
+from ...core.spec import Spec
 from ...core.target import cpu_target
-from ...errors import CompileError
 from ...kernels.cpu.ring import MAX_THREADS
-from ...kernels.cpu.tiling import microseconds, tile_for_cpu
 from ..array import Array
-from ..hal import Device, Launcher, Queue, keep_forever, scalar_packer
+from ..hal import Driver, Grids, HalDevice, Launcher, keep_forever, scalar_packer
 from ..memory import Block, aligned_bytes
-from .ring import MAX_STORAGES, Entry
+from .ring import Slot
 from .stream import Stream
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
@@ -28,18 +26,16 @@ _SMALL_UPLOAD = 1 << 14
 # threads if the program went on to a plain op. So the caller sees it to its end.
 _LONG_MICROSECONDS = 8000
 
-_tiling = functools.lru_cache(maxsize=4096)(tile_for_cpu)
 
-
-class CpuDevice(Device):
+class CpuDriver(Driver):
     name = "cpu"
 
     def __init__(self, cpu: str = "host") -> None:
         super().__init__()
         self.target = cpu_target(cpu)
-        self.queue = Queue.on_host("local-sync")
+        self.hal_device = HalDevice.on_host("local-sync")
         self._import = self.hal.allocator.import_host_allocation
-        self._stream = keep_forever(Stream(self.queue, self._block))
+        self._stream = keep_forever(Stream(self.hal_device, self._block))
         os.register_at_fork(before=self.synchronize, after_in_child=self._stream.reset)
         atexit.register(self.synchronize)
 
@@ -77,28 +73,24 @@ class CpuDevice(Device):
     def copy(self, target: Array, source: Array) -> None:
         self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
 
-    def check_kernel(self, spec: Spec) -> None:
-        if len(spec.bindings) > MAX_STORAGES:
-            reason = f"the kernel needs {len(spec.bindings)} storages, and a launch holds {MAX_STORAGES}"
-            raise CompileError(reason, "the check of the device's limits")
-
-    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
-        sizes, stream = tuple(map(int, scalars[: spec.rank])), self._stream
+    def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
+        stream = self._stream
         kernel_at = stream.address(module, symbol)
 
-        def entry_for(threads: int) -> Entry:
-            tiling = _tiling(spec, sizes, threads)
-            words = scalar_packer(spec).pack(*scalars, *tiling.sizes)
-            return Entry.of(kernel_at, tiling.groups, min(threads, MAX_THREADS), words, len(spec.bindings))
+        def slot_for(threads: int) -> Slot:
+            (grid,) = grids(threads)
+            words = scalar_packer(spec).pack(*grid.words)
+            return Slot.of(kernel_at, grid.groups, min(threads, MAX_THREADS), words, len(spec.bindings))
 
-        if _tiling(spec, sizes, 2).groups == 1:
-            return functools.partial(stream.launch, entry_for(1))
-        long = microseconds(spec, sizes) > _LONG_MICROSECONDS
-        entries: dict[int, Entry] = {}
+        (shared,) = grids(2)
+        if shared.groups == 1:
+            return functools.partial(stream.launch, slot_for(1))
+        long = shared.microseconds > _LONG_MICROSECONDS
+        slots: dict[int, Slot] = {}
 
         def launch(arrays: Sequence[Array]) -> None:
             threads = torch.get_num_threads()
-            stream.launch(entries.get(threads) or entries.setdefault(threads, entry_for(threads)), arrays)
+            stream.launch(slots.get(threads) or slots.setdefault(threads, slot_for(threads)), arrays)
             if long:
                 stream.finish()
 

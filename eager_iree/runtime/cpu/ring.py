@@ -11,13 +11,11 @@ import numpy as np
 
 from ...kernels.cpu.ring import DONE, FIRST_SLOT, SLOT_HEADER, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN, key_of
 from ..array import Array
-from ..hal import NO_RESULTS, Queue, call_arguments, keep_forever
+from ..hal import NO_RESULTS, HalDevice, call_arguments, keep_forever
 from ..memory import Block, aligned_bytes
 
 NewBlock = Callable[[np.ndarray], Block]
 
-# The last binding holds the scalars.
-MAX_STORAGES = SLOT_WORDS - SLOT_HEADER - 1
 # When the ring is full, the caller helps until this many launches are left.
 _LEAST_AHEAD = SLOTS // 4
 _PLACES = [8 * (FIRST_SLOT + number * SLOT_WORDS) for number in range(SLOTS)]
@@ -32,7 +30,7 @@ def _slot_layout(storages: int) -> struct.Struct:
     return struct.Struct(f"{SLOT_HEADER + storages + 1}Q")
 
 
-class Entry(NamedTuple):
+class Slot(NamedTuple):
     """All of a launch but its storages. `scalars` lie at `scalars_at`, and must outlive the launch."""
 
     kernel_at: int
@@ -40,31 +38,31 @@ class Entry(NamedTuple):
     threads: int
     scalars_at: int
     scalars: np.ndarray
-    slot: struct.Struct
+    layout: struct.Struct
 
     @classmethod
-    def of(cls, kernel_at: int, tiles: int, threads: int, scalars: bytes, storages: int) -> "Entry":
+    def of(cls, kernel_at: int, tiles: int, threads: int, scalars: bytes, storages: int) -> "Slot":
         words = np.frombuffer(scalars, np.uint8)
         return cls(kernel_at, tiles, threads, words.ctypes.data, words, _slot_layout(storages))
 
 
 class Ring:
-    """For one Python thread at a time. `module` is any module of kernels, and `queue` is `local-sync`'s."""
+    """For one Python thread at a time. `module` is any module of kernels, and `hal_device` is `local-sync`'s."""
 
-    def __init__(self, queue: Queue, module: bytes, new_block: NewBlock) -> None:
+    def __init__(self, hal_device: HalDevice, module: bytes, new_block: NewBlock) -> None:
         memory = aligned_bytes(8 * WORDS)
         memory[:] = 0
         self.words, self._bytes = memory.data.cast("q"), memory.data
-        self._queue, self._new_block = queue, new_block
+        self._hal_device, self._new_block = hal_device, new_block
         self._as_caller, self.as_worker = (
             new_block(np.array([memory.ctypes.data, role], np.uint64).view(np.uint8)) for role in (0, 1)
         )
         # One command buffer runs every dispatch as it is recorded. Submitting would double a launch's cost.
-        context, function = queue.function(module, "open_inline")
+        context, function = hal_device.function(module, "open_inline")
         results = rt.VmVariantList(1)
         context.invoke(function, rt.VmVariantList(0), results)
         self._commands = results.get_as_ref(0)
-        context, function = queue.function(module, "record_serve")
+        context, function = hal_device.function(module, "record_serve")
         arguments = call_arguments(self._commands, [self._as_caller], 1)
         self._serve = functools.partial(context.invoke, function, arguments, NO_RESULTS)
         keep_forever(self)
@@ -72,14 +70,14 @@ class Ring:
     def locate(self, module: bytes, symbol: str) -> int:
         """A kernel's address."""
         word = np.array([key_of(symbol)], np.int64)
-        context, function = self._queue.function(module, "record_locate")
+        context, function = self._hal_device.function(module, "record_locate")
         context.invoke(function, call_arguments(self._commands, [self._new_block(word.view(np.uint8))], 1), NO_RESULTS)
         return word.view(np.uint64).item()
 
-    def append(self, entry: Entry, addresses: list[int]) -> None:
-        kernel_at, tiles, threads, scalars_at, _, slot = entry
-        data = slot.pack(kernel_at, tiles, threads, not _SUBNORMAL, *addresses, scalars_at)
-        size, words = slot.size, self.words
+    def append(self, slot: Slot, addresses: list[int]) -> None:
+        kernel_at, tiles, threads, scalars_at, _, layout = slot
+        data = layout.pack(kernel_at, tiles, threads, not _SUBNORMAL, *addresses, scalars_at)
+        size, words = layout.size, self.words
         # A signal handler may launch too, wherever there is a call. So none comes between a check and its write.
         while True:
             number = words[WRITTEN]
@@ -94,13 +92,13 @@ class Ring:
                 words[WRITTEN] = number + 1
                 return
 
-    def run(self, entry: Entry, arrays: Sequence[Array]) -> None:
+    def run(self, slot: Slot, arrays: Sequence[Array]) -> None:
         """`append` and `serve` in fewer steps, for an empty ring that nothing else can reach."""
-        kernel_at, tiles, threads, scalars_at, _, slot = entry
+        kernel_at, tiles, threads, scalars_at, _, layout = slot
         words = self.words
         number = words[WRITTEN]
         addresses = [array.block.address for array in arrays]
-        slot.pack_into(
+        layout.pack_into(
             words, _PLACES[number % SLOTS], kernel_at, tiles, threads, not _SUBNORMAL, *addresses, scalars_at
         )
         words[WRITTEN] = words[UNTIL] = number + 1

@@ -18,9 +18,9 @@ import torch
 from ...kernels.cpu.constants import STACK_BYTES
 from ...kernels.cpu.ring import DONE, SHIFT, SLOTS, WRITTEN
 from ..array import Array
-from ..hal import NO_RESULTS, Queue, call_arguments, keep_forever
+from ..hal import NO_RESULTS, HalDevice, call_arguments, keep_forever
 from ..memory import Block
-from .ring import Entry, NewBlock, Ring
+from .ring import NewBlock, Ring, Slot
 
 _SOFT_PAUSE = 1
 # A bit of a Linux process's flags.
@@ -44,25 +44,25 @@ class _Workers:
         rt.flags.parse_flags(
             f"--task_topology_group_count={threads - 1}", f"--task_worker_stack_size={2 * STACK_BYTES}"
         )
-        self._count, self._queue = threads - 1, Queue.on_host("local-task")
-        self._context, self._serve = self._queue.function(module, "record_serve")
-        self._semaphore, self._submitted = self._queue.hal.create_semaphore(0), 0
+        self._count, self._hal_device = threads - 1, HalDevice.on_host("local-task")
+        self._context, self._serve = self._hal_device.function(module, "record_serve")
+        self._semaphore, self._submitted = self._hal_device.hal.create_semaphore(0), 0
 
     def start(self, ring: Ring) -> None:
-        commands = rt.HalCommandBuffer(self._queue.hal)
+        commands = rt.HalCommandBuffer(self._hal_device.hal)
         self._context.invoke(self._serve, call_arguments(commands, [ring.as_worker], self._count), NO_RESULTS)
         commands.end()
         waits, signals = [(self._semaphore, self._submitted)], [(self._semaphore, self._submitted + 1)]
         self._submitted += 1
-        self._queue.hal.queue_execute(commands, waits, signals)
+        self._hal_device.hal.queue_execute(commands, waits, signals)
 
 
 class Stream:
     """`busy` is true if any launch may be unfinished. Launches hold blocks, not arrays: a pool may hand a
     block out again at once, since its next use comes later in the stream."""
 
-    def __init__(self, queue: Queue, new_block: NewBlock) -> None:
-        self._queue, self._new_block, self._module = queue, new_block, b""
+    def __init__(self, hal_device: HalDevice, new_block: NewBlock) -> None:
+        self._hal_device, self._new_block, self._module = hal_device, new_block, b""
         self._addresses: dict[tuple[bytes, str], int] = {}
         self._spare: list[Ring] = []
         self.reset()
@@ -72,13 +72,13 @@ class Stream:
         self.busy = False
         self._lock = threading.RLock()
         self._shared: Ring | None = None
-        self._held: collections.deque[tuple[Entry, list[Block]]] = collections.deque(maxlen=SLOTS)
+        self._held: collections.deque[tuple[Slot, list[Block]]] = collections.deque(maxlen=SLOTS)
         self._workers: dict[int, _Workers] = {}
         self._pause_openmp = _find_openmp_pause()
         self._threads = self._shifts = 0
 
     def _new_ring(self) -> Ring:
-        return Ring(self._queue, self._module, self._new_block)
+        return Ring(self._hal_device, self._module, self._new_block)
 
     def _spare_ring(self) -> Ring:
         try:
@@ -94,23 +94,23 @@ class Stream:
             self._spare.append(ring)
         return self._addresses[module, symbol]
 
-    def launch(self, entry: Entry, arrays: Sequence[Array]) -> None:
-        if entry.threads == 1 and not self.busy:
+    def launch(self, slot: Slot, arrays: Sequence[Array]) -> None:
+        if slot.threads == 1 and not self.busy:
             # A ring of its own needs no lock, so threads that each use one core run side by side.
             ring = self._spare_ring()
-            ring.run(entry, arrays)
+            ring.run(slot, arrays)
             self._spare.append(ring)
             return
         blocks = [array.block for array in arrays]
         with self._lock:
             ring = self._shared = self._shared or self._new_ring()
-            ring.append(entry, [block.address for block in blocks])
+            ring.append(slot, [block.address for block in blocks])
             self.busy = True
-            self._held.append((entry, blocks))
-            if entry.threads > 1:
+            self._held.append((slot, blocks))
+            if slot.threads > 1:
                 self._pause_openmp(_SOFT_PAUSE)
-                if entry.threads != self._threads or not ring.words[SHIFT]:
-                    self._start_workers(ring, entry.threads)
+                if slot.threads != self._threads or not ring.words[SHIFT]:
+                    self._start_workers(ring, slot.threads)
             elif not ring.words[SHIFT]:
                 self.finish()
 

@@ -8,9 +8,9 @@ import iree.runtime as rt
 
 from ...core.target import Gpu, override, override_variable
 from ...errors import DeviceUnavailableError, EagerIREEError
-from ..hal import Queue, keep_forever
+from ..hal import HalDevice, keep_forever
 from . import cuda_info, vulkan_info
-from .driver import GpuDevice, claim_driver
+from .driver import GpuDriver, claim_driver
 
 _INSTALL = {
     "vulkan": "Install Vulkan's loader and a Vulkan 1.3 driver (on Debian: libvulkan1, and mesa-vulkan-drivers or "
@@ -56,7 +56,7 @@ def overridden(kind: str, gpu: Gpu) -> Gpu:
     return gpu
 
 
-def open_gpu(kind: str, index: int) -> GpuDevice:
+def open_gpu(kind: str, index: int) -> GpuDriver:
     found = list_gpus(kind)
     if index >= len(found):
         present = ", ".join(f"{kind}:{i} ({record['name']})" for i, record in enumerate(found))
@@ -68,8 +68,8 @@ def open_gpu(kind: str, index: int) -> GpuDevice:
     try:
         gpu = overridden(kind, (cuda_info if kind == "cuda" else vulkan_info).describe(ordinal))
         with activate():
-            queue = Queue(_driver(kind), lambda driver: driver.create_device(record["device_id"]))
-        return GpuDevice(name, record["name"], queue, gpu, activate)
+            hal_device = HalDevice(_driver(kind), lambda driver: driver.create_device(record["device_id"]))
+        return GpuDriver(name, record["name"], hal_device, gpu, activate)
     except EagerIREEError:
         raise
     except (OSError, RuntimeError, ValueError) as error:

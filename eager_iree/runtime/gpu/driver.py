@@ -11,13 +11,11 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
-from ...backends.self_test import SelfTest
-from ...core.spec import Number, Spec
+from ...core.spec import Spec
 from ...core.target import Gpu, gpu_target
 from ...errors import CompileError, DeviceUnavailableError
-from ...kernels.gpu import launch as gpu_launch
 from ..array import Array
-from ..hal import Device, Launcher, Queue, keep_forever, scalar_packer
+from ..hal import Driver, Grids, HalDevice, Launcher, keep_forever, scalar_packer
 from ..memory import Block, Pool
 from .stream import Activate, GpuStream
 
@@ -68,21 +66,24 @@ class _GpuBlock(Block):
         self.unused.append((self.buffer, self.ref, self.mapping))
 
 
-class GpuDevice(Device):
+class GpuDriver(Driver):
     """`activate` makes the device the thread's current one, where the driver has such a notion."""
 
-    def __init__(self, name: str, description: str, queue: Queue, gpu: Gpu, activate: Activate) -> None:
+    def __init__(self, name: str, description: str, hal_device: HalDevice, gpu: Gpu, activate: Activate) -> None:
         super().__init__()
-        self.name, self.description, self.queue, self.gpu, self._activate = name, description, queue, gpu, activate
+        self.name, self.description, self.gpu = name, description, gpu
+        self.hal_device, self._activate = hal_device, activate
         self.target = gpu_target(name.partition(":")[0], gpu)
         self._unused: list[Any] = keep_forever([])
         self._staging = Pool(self._create_staging)
-        test = SelfTest(self)
-        with activate():
-            self.stream = keep_forever(GpuStream(self.hal, queue.function(test.module(), "barrier"), activate))
+
+    def start(self, module: bytes) -> None:
+        """Comes before any other use. `module` is any module of kernels: each has the barrier that copies need."""
+        with self._activate():
+            barrier = self.hal_device.function(module, "barrier")
+            self.stream = keep_forever(GpuStream(self.hal, barrier, self._activate))
         # Work that is still running at exit would meet a driver that is being unloaded.
         atexit.register(self.synchronize)
-        test.run()
 
     def activate(self) -> contextlib.AbstractContextManager:
         claim_driver(self.name)
@@ -148,17 +149,14 @@ class GpuDevice(Device):
             self.copy(source, original)
         self.stream.copy(source.block, source.start, target.block, target.start, source.nbytes)
 
-    def check_kernel(self, spec: Spec) -> None:
-        gpu_launch.check_kernel(spec, self.gpu)
-
-    def launcher(self, module: bytes, symbol: str, spec: Spec, scalars: Sequence[Number]) -> Launcher:
+    def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
         with self.activate():
             try:
-                record = self.queue.function(module, f"record_{symbol}")
+                record = self.hal_device.function(module, f"record_{symbol}")
             except (RuntimeError, ValueError) as error:
                 raise CompileError(f"the driver of {self.name!r} rejected the kernel: {error}", "loading") from error
         dispatches = []
-        for words, groups in gpu_launch.dispatches(spec, scalars, self.gpu):
+        for words, groups, _ in grids(1):
             packed = np.frombuffer(scalar_packer(spec).pack(*words), np.uint8)
             dispatches.append((self.allocator(len(packed), torch.uint8)(), groups))
             self.upload(dispatches[-1][0], packed)

@@ -11,26 +11,26 @@ import numpy as np
 import torch
 
 from ...runtime.array import Array
-from ...runtime.hal import Device, Queue, keep_forever
+from ...runtime.hal import Driver, HalDevice, keep_forever
 from ...runtime.memory import Block
 
 
 @functools.cache
-def _thread_pool(threads: int, process: int) -> Queue:
+def _thread_pool(threads: int, process: int) -> HalDevice:
     """A forked child gets its own, since it inherits no threads."""
     rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-    return keep_forever(Queue.on_host("local-task"))
+    return keep_forever(HalDevice.on_host("local-task"))
 
 
 class LoadedModule:
-    def __init__(self, device: Device, module: bytes) -> None:
+    def __init__(self, device: Driver, module: bytes) -> None:
         self._device, self._module = device, module
-        self._loaded: dict[Queue, tuple[rt.VmContext, rt.VmModule]] = {}
+        self._loaded: dict[HalDevice, tuple[rt.VmContext, rt.VmModule]] = {}
 
     def __call__(self, arguments: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Array]:
         """The results, of these dtypes, may share memory with the arguments and with each other."""
         device, threads = self._device, torch.get_num_threads()
-        queue = device.queue if device.target.is_gpu or threads == 1 else _thread_pool(threads, os.getpid())
+        hal_device = device.hal_device if device.target.is_gpu or threads == 1 else _thread_pool(threads, os.getpid())
         inputs, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(dtypes))
         for argument in arguments:
             if isinstance(argument, Array):
@@ -38,9 +38,9 @@ class LoadedModule:
             else:
                 (inputs.push_float if isinstance(argument, float) else inputs.push_int)(argument)
         with device.activate():
-            if queue not in self._loaded:
-                self._loaded[queue] = queue.load(self._module)
-            context, module = self._loaded[queue]
+            if hal_device not in self._loaded:
+                self._loaded[hal_device] = hal_device.load(self._module)
+            context, module = self._loaded[hal_device]
             context.invoke(module.lookup_function("main"), inputs, results)
         return [self._array(results.get_as_object(i, rt.HalBufferView), dtype) for i, dtype in enumerate(dtypes)]
 
