@@ -1,10 +1,9 @@
 """The four ways in which a workload is run."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from workloads import Workload
+from workloads import Step, Workload
 
 MODES = {"torch": "PyTorch", "iree": "eager_iree, op by op", "fused": "eager_iree, fused", "inductor": "Inductor"}
 
@@ -13,7 +12,7 @@ def _same(value: Any) -> Any:
     return value
 
 
-def prepare(workload: Workload, mode: str, device: str = "cpu", scale: int = 1) -> Callable[[], torch.Tensor]:
+def prepare(workload: Workload, mode: str, device: str = "cpu", scale: int = 1) -> Step:
     """A function that runs the workload to its end, and returns its result on the host.
 
     PyTorch's modes on the CPU do not import eager_iree, so that their start-up is their own.
@@ -26,14 +25,16 @@ def prepare(workload: Workload, mode: str, device: str = "cpu", scale: int = 1) 
 
             peer = peer_device(device)
         step = workload.build(lambda value: value.to(peer), torch.compile if mode == "inductor" else _same, scale)
-        return lambda: step().cpu()
+        return lambda **settings: step(**settings).cpu()
 
     import eager_iree
 
-    step = workload.build(lambda value: eager_iree.wrap(value, device), _same, scale)
+    # Plans belong to a backend, so on one of its own no contender finds the plans of another.
+    backend = eager_iree.EagerModeIREELinalgOnTensorsBackend(device)
+    step = workload.build(lambda value: eager_iree.wrap(value, backend), _same, scale)
 
-    def run() -> torch.Tensor:
+    def run(**settings: bool) -> torch.Tensor:
         with eager_iree.options(strict=True, fuse=mode == "fused"):
-            return eager_iree.unwrap(step())
+            return eager_iree.unwrap(step(**settings))
 
     return run

@@ -1,66 +1,104 @@
 """Warm speed of whole models beside eager PyTorch, in one process and in turns, with results checked."""
 
 import argparse
+import functools
 import gc
 import sys
 from pathlib import Path
 
 import torch
 from contenders import MODES, prepare
-from workloads import WORKLOADS
+from workloads import MOST_ROUNDS, WORKLOADS, Step
 
 from eager_iree.bench import report
+from eager_iree.bench.cli import positive
 from eager_iree.bench.measure import TOLERANCE, machine, relative_error
-from eager_iree.bench.timing import Contender, race
+from eager_iree.bench.outputs import Outputs
+from eager_iree.bench.results import Row
+from eager_iree.bench.timing import Contender, Timing, race
+from eager_iree.errors import EagerIREEError
+
+# Each contender's times, and the results that are checked.
+Raced = tuple[dict[str, Timing], dict[str, list[torch.Tensor]]]
 
 
-def measure(key: str, modes: list[str], device: str, rounds: int) -> report.Row:
-    workload = WORKLOADS[key]
-    runs = {mode: prepare(workload, mode, device) for mode in modes}
+def _race_steps(runs: dict[str, Step], rounds: int) -> Raced:
     # The second result of a training step shows the first one's gradients and update too.
     results = {mode: [run(), run()] for mode, run in runs.items()}
-    error = max(relative_error(results[mode], results["torch"]) for mode in ("iree", "fused"))
     gc.collect()
-    timings = race({mode: Contender(run) for mode, run in runs.items()}, rounds, 0.15)
+    return race({mode: Contender(run) for mode, run in runs.items()}, rounds, 0.15), results
+
+
+def _race_prompts(runs: dict[str, Step], rounds: int) -> Raced:
+    """One call a round, so that all contenders see the same lengths. Every call's tokens are checked."""
+    runs = runs | {"repeated": functools.partial(runs["iree"], again=True)}
+    results: dict[str, list[torch.Tensor]] = {mode: [] for mode in runs}
+    gc.collect()
+    contenders = {mode: Contender(lambda mode=mode: results[mode].append(runs[mode]())) for mode in runs}
+    return race(contenders, rounds, 0), results
+
+
+def measure(key: str, modes: list[str], device: str, rounds: int) -> Row:
+    workload = WORKLOADS[key]
+    runs = {mode: prepare(workload, mode, device) for mode in modes}
+    if workload.group == "generation":
+        timings, results = _race_prompts(runs, rounds)
+        same = all(all(map(torch.equal, results[mode], results["torch"])) for mode in ("iree", "fused"))
+        error = 0.0 if same else float("inf")
+    else:
+        timings, results = _race_steps(runs, rounds)
+        error = max(relative_error(results[mode], results["torch"]) for mode in ("iree", "fused"))
     row = {"name": workload.name, "group": workload.group, "error": error}
     return row | {mode: timing._asdict() for mode, timing in timings.items()}
 
 
-def table(rows: list[report.Row]) -> str:
+def table(rows: list[Row]) -> str:
     modes = [mode for mode in MODES if mode != "torch" and any(mode in row for row in rows)]
 
-    def cell(row: report.Row, mode: str) -> str:
+    def cell(row: Row, mode: str) -> str:
         return f"{report.speed_up(row, mode):.2f} ({report.with_spread(row[mode])})" if mode in row else "not run"
 
     lines = [[row["name"], report.with_spread(row["torch"]), *(cell(row, mode) for mode in modes)] for row in rows]
     return report.markdown(["Model", "PyTorch", *(MODES[mode] for mode in modes)], lines)
 
 
+def _chosen(names: list[str]) -> list[str]:
+    return [key for key, workload in WORKLOADS.items() if not names or key in names or workload.group in names]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(WORKLOADS)}; all by default")
+    groups = dict.fromkeys(workload.group for workload in WORKLOADS.values())
+    choices = f"any of {', '.join(WORKLOADS)}, or a group: {', '.join(groups)}; all by default"
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=choices)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=positive, default=9)
     parser.add_argument("--inductor", nargs="*", metavar="MODEL", help="time torch.compile too, on all or on these")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    if unknown := set(args.models) - set(WORKLOADS):
+    if unknown := {*args.models, *(args.inductor or ())} - {*WORKLOADS, *groups}:
         parser.error(f"unknown models: {', '.join(unknown)}")
+    if args.rounds > MOST_ROUNDS and any(WORKLOADS[key].group == "generation" for key in _chosen(args.models)):
+        parser.error(f"generation runs out of new lengths after {MOST_ROUNDS} rounds")
+    outputs = Outputs(args.json, args.chart)
     torch.set_num_threads(args.threads)
-    rows = []
-    for key in args.models or WORKLOADS:
-        compiled = args.inductor is not None and key in (args.inductor or WORKLOADS)
+    measured_on, rows = machine(args.device), []
+    for key in _chosen(args.models):
+        compiled = args.inductor is not None and key in _chosen(args.inductor)
         rows.append(measure(key, list(MODES)[: 3 + compiled], args.device, args.rounds))
-        if args.json:
-            report.save(args.json, machine(args.device), rows)
-    print(table(rows))
-    if args.chart:
-        report.chart(args.chart, rows, {mode: MODES[mode] for mode in list(MODES)[1:]}, "Models, warm")
+        outputs.save(measured_on, rows)
+    print(table(rows), report.printable(f"On {report.hardware(measured_on)}"), sep="\n\n")
+    for mode in ("iree", "fused"):
+        print(f"\n{MODES[mode]}\n{report.summary(rows, mode)}")
+    outputs.draw(rows, {mode: MODES[mode] for mode in list(MODES)[1:]}, f"Models on {report.hardware(measured_on)}")
     if wrong := [f"{row['name']} ({row['error']:.1e})" for row in rows if row["error"] > TOLERANCE]:
         sys.exit(f"results differ from PyTorch's: {', '.join(wrong)}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except EagerIREEError as error:
+        sys.exit(f"error: {error}")

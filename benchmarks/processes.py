@@ -80,7 +80,20 @@ def main() -> None:
     if args.child:
         _child(*args.child[:2], *map(int, args.child[2:]))
         return
-    results = {"format": 1, "first_results": first_results(args.rounds), "footprints": footprints()}
+    # Not at the top, since a child that runs plain PyTorch must not import the package.
+    from eager_iree.bench.measure import machine
+    from eager_iree.bench.outputs import check_writable
+    from eager_iree.errors import EagerIREEError
+
+    if args.rounds < 1:
+        parser.error("--rounds must be positive")
+    try:
+        if args.json:
+            check_writable(args.json)
+    except EagerIREEError as error:
+        parser.error(str(error))
+    results = {"format": 1, "machine": machine("cpu")}
+    results |= {"first_results": first_results(args.rounds), "footprints": footprints()}
     print(json.dumps(results, indent=1))
     if args.json:
         args.json.write_text(json.dumps(results, indent=1) + "\n")

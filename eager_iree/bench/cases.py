@@ -9,12 +9,16 @@ from torch import randn
 
 
 class Case(NamedTuple):
-    """`make` builds the arguments of `run`. Groups: tiny, matmul, convolution, op and chain."""
+    """An op to time. `make` builds the arguments of `run`, and with `gradients` autograd records each call.
+
+    Groups: tiny, matmul, convolution, op and chain.
+    """
 
     name: str
     group: str
     run: Callable[..., Any]
     make: Callable[[], tuple]
+    gradients: bool = False
 
 
 def _floats(*shapes: tuple[int, ...]) -> Callable[[], tuple]:
@@ -66,14 +70,31 @@ def _adamw(weight: torch.Tensor, grad: torch.Tensor, mean: torch.Tensor, square:
     return weight.addcdiv_(mean, (square.sqrt() / 0.3).add_(1e-8), value=-1e-3)
 
 
+def _with_gradients(case: Case) -> Case:
+    if case.name == "add_ 8":
+        # A leaf cannot be written, and writing one tensor again and again would record an ever longer chain.
+        case = case._replace(name="clone and add_ 8", run=lambda a, b: a.clone().add_(b))
+    return case._replace(name=f"{case.name}, with gradients", gradients=True)
+
+
 _M = 1 << 20
 
-STANDARD = [
+_TINY = [
     Case("add 8", "tiny", lambda a, b: a + b, _floats((8,), (8,))),
     Case("view", "tiny", lambda a: a.view(2, 4), _floats((8,))),
     Case("torch.add 8", "tiny", torch.add, _floats((8,), (8,))),
     Case("add_ 8", "tiny", lambda a, b: a.add_(b), _floats((8,), (8,))),
     Case("sum 8", "tiny", torch.sum, _floats((8,))),
+    Case("relu 8", "tiny", torch.relu, _floats((8,))),
+    Case("mul 8 by 2", "tiny", lambda a: a * 2, _floats((8,))),
+    Case("cat 2 of 8", "tiny", lambda a, b: torch.cat((a, b)), _floats((8,), (8,))),
+    Case("slice", "tiny", lambda a: a[2:6], _floats((8,))),
+    Case("linear 1x8x8", "tiny", F.linear, _floats((1, 8), (8, 8), (8,))),
+]
+
+STANDARD = [
+    *_TINY,
+    *map(_with_gradients, _TINY),
     _linear(256, 384, 1536),
     _linear(256, 1536, 384),
     _linear(197, 768, 3072),

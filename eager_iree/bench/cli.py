@@ -1,6 +1,7 @@
 """The `bench` command."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -8,14 +9,16 @@ import torch
 
 from .. import config
 from ..errors import EagerIREEError
-from . import report
+from ..runtime.devices import open_device
+from . import report, results
 from .cases import STANDARD
 from .measure import TOLERANCE, machine, measure
+from .outputs import Outputs
 
 
 def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    if not text.isdecimal() or not 0 < int(text) < 1 << 31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number below 2**31")
     return int(text)
 
 
@@ -37,12 +40,15 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(options: argparse.Namespace) -> int:
     if options.compare:
-        print(report.comparison(*map(report.load, options.compare)))
+        if options.json or options.chart or options.script:
+            raise EagerIREEError("--compare measures nothing, so it takes no --json, --chart or script")
+        print(report.comparison(*map(results.load, options.compare)))
         return 0
-    for path in (options.json, options.chart):
-        if path is not None and not path.absolute().parent.is_dir():
-            raise EagerIREEError(f"cannot write {path}: its directory does not exist")
+    if options.script and not os.path.exists(options.script):
+        raise EagerIREEError(f"there is no file {options.script!r}")
+    outputs = Outputs(options.json, options.chart, options.script)
     device, cases = options.device or config.default_device(), STANDARD
+    open_device(device)  # A device that is absent is reported before the script runs.
     calls: dict[str, int] = {}
     if options.script:
         from .recording import record_script
@@ -62,11 +68,10 @@ def _run(options: argparse.Namespace) -> int:
             print(f"\r\033[K{number}/{len(cases)} {case.name}", end="\r", file=sys.stderr)
         rows.append(measure(case, device, options.rounds, not options.warm_only, options.inductor))
         rows[-1] |= {"calls": calls[case.name]} if calls else {}
-    print(report.table(rows))
-    if options.json:
-        report.save(options.json, machine(device), rows)
-    if options.chart:
-        report.chart(options.chart, rows, {"iree": "eager_iree", "inductor": "Inductor"}, f"Ops on {device}")
+    measured_on = machine(device)
+    print(report.table(measured_on, rows))
+    outputs.save(measured_on, rows)
+    outputs.draw(rows, {"iree": "eager_iree", "inductor": "Inductor"}, f"Ops on {report.hardware(measured_on)}")
     wrong = [row["name"] for row in rows if row.get("error", 0) > TOLERANCE]
     if wrong:
         raise EagerIREEError(f"results differ from PyTorch's by more than {TOLERANCE:g}: {', '.join(wrong)}")

@@ -17,6 +17,7 @@ from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
 from ..config import options
 from ..errors import UnsupportedOpError
 from ..lowering.call import flatten, substitute
+from ..runtime.devices import open_device
 from ..tensor.moves import wrap
 from .cases import Case
 from .timing import Contender, race, time_calls
@@ -28,13 +29,15 @@ TOLERANCE = 1e-4
 def machine(device: str) -> dict[str, Any]:
     processor = platform.processor()
     with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        lines = Path("/proc/cpuinfo").read_text("utf-8", "replace").splitlines()
         processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
+    driver = open_device(device)
     packages = ("torch", "torch-mlir", "iree-base-runtime")
     return {
         "processor": f"{processor} ({torch.backends.cpu.get_cpu_capability()})",
         "threads": torch.get_num_threads(),
         "device": device,
+        **({"gpu": driver.description} if driver.target.is_gpu else {}),
         "versions": {package: importlib.metadata.version(package) for package in packages},
     }
 
@@ -72,23 +75,25 @@ def peer_device(device: str) -> str:
     return f"cuda{colon}{index}" if kind in ("cuda", "gpu") and torch.cuda.is_available() else "cpu"
 
 
-def _peer(function: Callable[..., Any], arguments: tuple, device: str) -> Contender:
-    moved = substitute(copy.deepcopy(arguments), lambda x: x.to(device) if isinstance(x, torch.Tensor) else x)
+def _moved(case: Case, arguments: tuple, move: Callable[[torch.Tensor], torch.Tensor]) -> tuple:
+    return substitute(arguments, lambda x: move(x).requires_grad_(case.gradients) if isinstance(x, torch.Tensor) else x)
+
+
+def _peer(function: Callable[..., Any], case: Case, arguments: tuple, device: str) -> Contender:
+    moved = _moved(case, copy.deepcopy(arguments), lambda x: x.to(device))
     return Contender(lambda: function(*moved), torch.cuda.synchronize if device != "cpu" else lambda: None)
 
 
-def _on_device(value: Any, backend: Any) -> Any:
+def _on_device(value: torch.Tensor, backend: Any) -> torch.Tensor:
     """Unlike `wrap`, this keeps the gaps of a strided operand."""
-    if not isinstance(value, torch.Tensor):
-        return value
     flat = value.as_strided((value.untyped_storage().nbytes() // value.element_size(),), (1,), 0)
-    return wrap(flat, backend).as_strided(value.shape, value.stride(), value.storage_offset())
+    return wrap(flat, backend).as_strided(value.shape, value.stride(), value.storage_offset()).detach()
 
 
 def _ours(case: Case, arguments: tuple, device: str) -> Contender:
     """On a backend of its own, which has no kernel in memory. Each call waits for its result."""
     backend = EagerModeIREELinalgOnTensorsBackend(device)
-    moved = substitute(arguments, lambda value: _on_device(value, backend))
+    moved = _moved(case, arguments, lambda value: _on_device(value, backend))
 
     def to_the_end() -> Any:
         result = case.run(*moved)
@@ -103,18 +108,19 @@ def measure(case: Case, device: str, rounds: int, first_calls: bool, inductor: b
     torch.manual_seed(0)
     arguments, fuse = case.make(), case.group == "chain"
     row: dict[str, Any] = {"name": case.name, "group": case.group}
-    with torch.no_grad(), options(strict=True, fuse=fuse):
+    with torch.set_grad_enabled(case.gradients), options(strict=True, fuse=fuse):
         try:
             with empty_cache() if first_calls else contextlib.nullcontext():
                 for field in ("first_compile", "disk_hit") if first_calls else ():
                     row[field] = time_calls(_ours(case, arguments, device))
-                contenders = {"torch": _peer(case.run, arguments, peer_device(device))}
+                contenders = {"torch": _peer(case.run, case, arguments, peer_device(device))}
                 contenders["iree"] = _ours(case, arguments, device)
                 row["error"] = relative_error(contenders["iree"].call(), contenders["torch"].call())
         except UnsupportedOpError as error:
             return row | {"fallback": str(error).splitlines()[0]}
         if inductor and case.group != "tiny":
             torch.compiler.reset()
-            contenders["inductor"] = _peer(torch.compile(case.run, dynamic=False), arguments, peer_device(device))
+            compiled = torch.compile(case.run, dynamic=False)
+            contenders["inductor"] = _peer(compiled, case, arguments, peer_device(device))
         row |= {name: timing._asdict() for name, timing in race(contenders, rounds, 0.02).items()}
     return row

@@ -1,35 +1,36 @@
-"""Benchmark results as a table, a chart and JSON.
+"""Benchmark results as text."""
 
-A results file is `{"format": 1, "machine": {...}, "rows": [...]}`. A row has a `name` and a `group`, and
-a `{"median", "low", "high"}` in seconds for each contender, or else the reason for a `fallback`.
-"""
-
-import json
 import statistics
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from ..errors import EagerIREEError
+from .results import Machine, Results, Row
 from .timing import Timing
 
-FORMAT = 1
-Row = dict[str, Any]
+_IN_ASCII = str.maketrans({"µ": "u", "±": "+-", "×": "x", "≥": ">=", "≤": "<="})
 
 
-def save(path: Path, machine: dict[str, Any], rows: Sequence[Row]) -> None:
-    path.write_text(json.dumps({"format": FORMAT, "machine": machine, "rows": rows}, indent=1) + "\n")
-
-
-def load(path: Path) -> list[Row]:
+def printable(text: str) -> str:
+    """The text in characters that standard output can encode."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     try:
-        results = json.loads(path.read_text(encoding="utf-8-sig"))
-        version, rows = results["format"], results["rows"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise EagerIREEError(f"{path} is not a benchmark results file: {error}") from None
-    if version != FORMAT:
-        raise EagerIREEError(f"{path} has format {version}, and this release reads format {FORMAT}")
-    return rows
+        text.encode(encoding)
+    except UnicodeEncodeError:
+        return text.translate(_IN_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+    return text
+
+
+def one_line(text: str) -> str:
+    """Spells out the characters that would end a line or command a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def hardware(machine: Machine) -> str:
+    threads = machine.get("threads")
+    parts = [machine.get("processor", "an unknown processor"), threads and f"{threads} thread{'s' * (threads > 1)}"]
+    parts += ["device" in machine and f"device {machine['device']}", machine.get("gpu")]
+    return one_line(", ".join(filter(None, parts)))
 
 
 def speed_up(row: Row, contender: str = "iree", peer: str = "torch") -> float:
@@ -52,6 +53,7 @@ def with_spread(timing: dict[str, float]) -> str:
 
 def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
     """A table that reads well in a terminal too."""
+    header, *lines = [[printable(one_line(cell)).replace("|", "\\|") for cell in line] for line in [header, *lines]]
     widths = [max(len(line[i]) for line in [header, *lines]) for i in range(len(header))]
     rule = ["-" * widths[0]] + ["-" * (width - 1) + ":" for width in widths[1:]]
     padded = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in [header, rule, *lines]]
@@ -70,48 +72,44 @@ _COLUMNS: list[tuple[str, str, Any]] = [
 ]
 
 
-def table(rows: Sequence[Row]) -> str:
+def summary(rows: Sequence[Row], contender: str = "iree") -> str:
+    """A line for each group, and one for all the rows that were timed."""
+    timed = [row for row in rows if contender in row]
+    groups: dict[str, list[Row]] = {}
+    for row in timed:
+        groups.setdefault(row["group"], []).append(row)
+    if len(groups) > 1:
+        groups[f"all {len(timed)} rows"] = timed
+    return "\n".join(
+        f"{name}: mean speed-up {mean_speed_up(members, contender):.2f}, "
+        f"lowest {min(speed_up(row, contender) for row in members):.2f}"
+        for name, members in groups.items()
+    )
+
+
+def table(machine: Machine, rows: Sequence[Row]) -> str:
     timed = [row for row in rows if "iree" in row]
     columns = [column for column in _COLUMNS if any(column[1] in row for row in timed)]
     lines = [[row["name"], *(show(row) if key in row else "" for _, key, show in columns)] for row in timed]
-    text = markdown(["Op", *(title for title, _, _ in columns)], lines) + "\n"
-    for group in dict.fromkeys(row["group"] for row in timed):
-        members = [row for row in timed if row["group"] == group]
-        text += f"\n{group}: mean speed-up {mean_speed_up(members):.2f}, lowest {min(map(speed_up, members)):.2f}"
-    return text + "".join(f"\nnot timed: {row['name']}: {row['fallback']}" for row in rows if "fallback" in row)
+    text = markdown(["Op", *(title for title, _, _ in columns)], lines)
+    untimed = [one_line(f"not timed: {row['name']}: {row['fallback']}") for row in rows if "fallback" in row]
+    return printable("\n".join([text, "", f"On {hardware(machine)}", *summary(rows).splitlines(), *untimed]))
 
 
-def comparison(before: Sequence[Row], after: Sequence[Row]) -> str:
+def comparison(before: Results, after: Results) -> str:
     """Compares speed-ups, which carry over between runs better than times do."""
-    old, new = ({row["name"]: row for row in rows if "iree" in row} for rows in (before, after))
+    old, new = ({row["name"]: row for row in side.rows if "iree" in row} for side in (before, after))
+    common = [name for name in new if name in old]
     lines = []
-    for name in (name for name in new if name in old):
+    for name in common:
         times = [duration(side[name]["iree"]["median"]) for side in (old, new)]
         first, second = speed_up(old[name]), speed_up(new[name])
         lines.append([name, *times, f"{first:.2f}", f"{second:.2f}", f"{second / first - 1:+.0%}"])
     text = markdown(["Op", "Before", "After", "Speed-up before", "Speed-up after", "Change"], lines)
-    return text + "".join(f"\nin one file only: {name}" for name in sorted(old.keys() ^ new.keys()))
-
-
-def chart(path: Path, rows: Sequence[Row], series: dict[str, str], title: str) -> None:
-    """Bars of each contender's speed-up. `series` maps contenders to their labels."""
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise EagerIREEError("charts need matplotlib: pip install matplotlib") from None
-    rows = [row for row in rows if "torch" in row]
-    series = {key: label for key, label in series.items() if any(key in row for row in rows)}
-    figure = Figure(figsize=(8, 1.3 + len(rows) * (0.12 + 0.16 * len(series))), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / max(len(series), 1)
-    for number, (key, label) in enumerate(series.items()):
-        places, lengths = zip(*[(i + number * height, speed_up(row, key)) for i, row in enumerate(rows) if key in row])
-        color = "#b0b7bf" if key == "inductor" else ("#7fb2e0", "#1f5fa8")[number % 2]
-        axes.bar_label(axes.barh(places, lengths, height, label=label, color=color), fmt="%.2f", padding=2, fontsize=8)
-    axes.set_yticks([i + 0.4 - height / 2 for i in range(len(rows))], [row["name"] for row in rows])
-    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.invert_yaxis()
-    axes.margins(x=0.08, y=0.01)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set(title=title, xlabel="speed-up over eager PyTorch (higher is better)")
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path, dpi=110)
+    notes = [f"Before: {hardware(before.machine)}", f"After: {hardware(after.machine)}"]
+    if common:
+        first, second = (mean_speed_up([side[name] for name in common]) for side in (old, new))
+        notes.append(f"rows in both files: mean speed-up {first:.2f} before, {second:.2f} after")
+    names = {row["name"] for side in (before, after) for row in side.rows}
+    notes += [f"not timed in both files: {one_line(name)}" for name in sorted(names.difference(common))]
+    return printable("\n".join([text, "", *notes]))

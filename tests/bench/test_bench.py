@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from eager_iree.bench import cli, measure, report
+from eager_iree.bench import cli, measure, results
 
 QUICK = ["--rounds", "2"]
 
@@ -13,8 +13,10 @@ QUICK = ["--rounds", "2"]
 def test_a_run_gives_a_table_json_and_a_chart(tmp_path, capsys):
     saved, chart = tmp_path / "run.json", tmp_path / "run.png"
     assert cli.main([*QUICK, "--only", "sum 8", "--json", str(saved), "--chart", str(chart)]) == 0
-    assert "First compile" in capsys.readouterr().out
-    (row,) = report.load(saved)
+    machine, (row, recorded) = results.load(saved)
+    out = capsys.readouterr().out
+    assert "First compile" in out and machine["processor"] in out
+    assert recorded["name"] == "sum 8, with gradients"
     assert {"first_compile", "disk_hit", "torch", "iree", "error"} <= set(row)
     assert chart.read_bytes().startswith(b"\x89PNG")
 
@@ -25,7 +27,7 @@ def test_a_scripts_own_ops_are_timed_and_fallbacks_are_not(tmp_path, capsys):
         "import sys, torch\nx = torch.ones(3, int(sys.argv[1]))\nx + x\nx + x\nx[:, ::2] * 2\ntorch.fft.fft(x)"
     )
     assert cli.main([*QUICK, "--warm-only", "--json", str(tmp_path / "run.json"), str(script), "5"]) == 0
-    rows = {row["name"]: row for row in report.load(tmp_path / "run.json")}
+    rows = {row["name"]: row for row in results.load(tmp_path / "run.json").rows}
     assert rows["add float32[3x5], float32[3x5]"]["calls"] == 2
     assert "iree" in rows["mul float32[3x3] strided"]
     assert "not timed: _fft_r2c" in capsys.readouterr().out
