@@ -9,7 +9,7 @@ from .backends.reference import RefBackend
 from .config import options
 from .control import reset_stats, stats, synchronize
 from .errors import CompileError, DeviceUnavailableError, EagerIREEError, FallbackWarning, UnsupportedOpError
-from .runtime.devices import IREE_DEVICE_MAP
+from .backends.drivers import IREE_DEVICE_MAP
 from .tensor.enable import enable
 from .tensor.moves import unwrap, wrap
 from .tensor.subclass import TorchMLIRTensor

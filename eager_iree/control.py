@@ -3,7 +3,7 @@
 from .counters import Stats, counters
 from .dispatch import host
 from .dispatch.queue import queue
-from .runtime.devices import synchronize_devices
+from .backends.drivers import synchronize_devices
 
 
 def synchronize() -> None:

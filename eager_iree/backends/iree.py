@@ -11,7 +11,7 @@ from .. import config
 from ..compiler.build import Build
 from ..core.spec import Number, Spec
 from ..kernels import table
-from ..runtime.devices import open_device
+from .drivers import open_device
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 
 if TYPE_CHECKING:

@@ -11,7 +11,8 @@ from ..compat import torch as internals
 from ..compat.torch import Op
 from ..counters import counters
 from ..lowering.call import Signature
-from . import host, observe, views
+from . import host, views
+from ..runtime import observe
 from . import plans as planned
 from .expansions import CORRECTED
 from .queue import queue

@@ -13,7 +13,7 @@ import torch
 from ..counters import counters
 from ..errors import CompileError
 from ..lowering.regions import Fused, Step, trace_region
-from .plan import Job, KernelPlan
+from .jobs import Job, KernelPlan
 from .wrapper import Layout, Storage
 
 _MAX_OPS = 64

@@ -12,10 +12,10 @@ from ..lowering.call import Call, Signature
 from ..lowering.metadata import describe
 from ..ops.context import Meta
 from ..ops.registry import Unsupported, bind
-from ..runtime.devices import synchronize_devices
+from ..backends.drivers import synchronize_devices
 from . import host, transfer, views
 from .composite import CompositePlan, Dispatch
-from .plan import Job, KernelPlan
+from .jobs import Job, KernelPlan
 from .queue import queue
 from .scan import Foreign, Staged, backend_of, call_of, scan, sharing
 from .wrapper import DeviceTensor, Layout, Storage, new_tensor

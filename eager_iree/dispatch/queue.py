@@ -14,7 +14,7 @@ from typing import Protocol
 from .. import interrupts
 from ..compat import torch as internals
 from .fusion import Region
-from .plan import Job
+from .jobs import Job
 from .wrapper import Poison, Storage
 
 # How far a cold run goes ahead of its compiles.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..core import strides as st
-from ..dispatch.plan import KernelPlan
+from ..dispatch.jobs import KernelPlan
 from ..graph.expr import Expr
 from ..graph.nodes import Buffer, walk
 from ..ops.context import Meta

@@ -9,7 +9,7 @@ from ..config import log
 from ..core import dtypes
 from ..core.spec import Spec
 from ..counters import counters
-from ..dispatch import observe
+from . import observe
 from ..dispatch.transfer import data_of, is_set
 from ..dispatch.wrapper import Storage
 from ..errors import CompileError

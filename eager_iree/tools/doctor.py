@@ -11,7 +11,7 @@ from .. import config
 from ..backends.iree import resolve_backend
 from ..compiler.cache import disk_cache
 from ..errors import DeviceUnavailableError, EagerIREEError
-from ..runtime.devices import open_device
+from ..backends.drivers import open_device
 from ..runtime.gpu.discovery import list_gpus
 from ..tensor.moves import unwrap, wrap
 

@@ -15,7 +15,7 @@ from ..compat.torch import Op
 from ..config import log
 from ..counters import counters
 from ..dispatch.host import is_strided_cpu
-from ..dispatch.observe import describe_call
+from ..runtime.observe import describe_call
 from ..errors import EagerIREEError
 from ..lowering.call import flatten
 from ..tensor.enable import OpCall, watch

@@ -23,7 +23,7 @@ from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
 from ..kernels import table
 from ..kernels.importer import to_torch_dialect
-from ..runtime.devices import IREE_DEVICE_MAP
+from ..backends.drivers import IREE_DEVICE_MAP
 from ..runtime.hal import scalar_packer
 from .comparison import Difference
 from .recorder import Recorder

@@ -14,7 +14,7 @@ from ..compiler.build import Build
 from ..config import options
 from ..control import synchronize
 from ..counters import counters
-from ..dispatch import observe
+from ..runtime import observe
 from ..errors import EagerIREEError
 from ..tensor.enable import OpCall, enable, watch
 from .lockstep import lockstep

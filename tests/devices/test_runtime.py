@@ -9,7 +9,7 @@ import torch
 
 import eager_iree
 from eager_iree import unwrap, wrap
-from eager_iree.runtime.devices import open_device
+from eager_iree.backends.drivers import open_device
 
 
 @pytest.mark.parametrize("length", [0, 1, 7, 4097, (16 << 20) + 3])

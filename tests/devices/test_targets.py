@@ -10,7 +10,7 @@ import torch
 import eager_iree
 from eager_iree import unwrap, wrap
 from eager_iree.core.target import Gpu
-from eager_iree.runtime import devices
+from eager_iree.backends import drivers as devices
 from eager_iree.runtime.gpu import discovery as drivers
 from eager_iree.runtime.gpu import stream as gpu_stream
 from eager_iree.runtime.gpu import vulkan_info

@@ -9,7 +9,7 @@ import torch
 
 import eager_iree
 from eager_iree import options, synchronize, wrap
-from eager_iree.runtime.devices import open_device
+from eager_iree.backends.drivers import open_device
 from eager_iree.runtime.memory import Pool
 
 from . import soak

@@ -7,7 +7,7 @@ import torch
 
 import eager_iree
 from eager_iree.kernels.cpu.ring import SHIFT
-from eager_iree.runtime.devices import open_device
+from eager_iree.backends.drivers import open_device
 from tests.support import assert_matches_eager, run_python
 
 LARGE = (700, 1001)

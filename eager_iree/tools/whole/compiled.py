@@ -14,7 +14,8 @@ from ...compiler import cache
 from ...config import log
 from ...core import strides as st
 from ...counters import counters
-from ...dispatch import observe, transfer
+from ...runtime import observe
+from ...dispatch import transfer
 from ...dispatch.reading import to_host
 from ...dispatch.wrapper import DeviceTensor, Layout, Storage, new_tensor
 from ...errors import EagerIREEError

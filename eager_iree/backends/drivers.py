@@ -8,7 +8,7 @@ from ..core.target import override
 from ..errors import DeviceUnavailableError
 
 if TYPE_CHECKING:
-    from .hal import Driver
+    from ..runtime.hal import Driver
 
 IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu": "cuda"}
 
@@ -46,13 +46,13 @@ def synchronize_devices() -> None:
 def _open(driver: str, index: int) -> "Driver":
     # IREE's runtime takes time to import, which plain PyTorch code should not pay.
     if driver != IREE_DEVICE_MAP["cpu"]:
-        from ..backends.self_test import SelfTest
-        from .gpu.discovery import open_gpu
+        from .self_test import SelfTest
+        from ..runtime.gpu.discovery import open_gpu
 
         gpu = open_gpu(driver, index)
         SelfTest(gpu).run()
         return gpu
-    from .cpu.driver import CpuDriver
+    from ..runtime.cpu.driver import CpuDriver
 
     if index:
         raise DeviceUnavailableError(f"there is no device cpu:{index}; the one CPU device uses every core")

@@ -10,7 +10,7 @@ import torch
 from ..compat import torch as internals
 from ..config import debug_level, log
 from ..lowering.call import Signature, substitute
-from ..runtime.devices import synchronize_devices
+from ..backends.drivers import synchronize_devices
 
 # Each is called with an op's name and the seconds that one of its kernels took.
 timers: list[Callable[[str, float], None]] = []
