@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .backends.base import TensorMetaData, TorchMLIREagerBackend
+from .backends.drivers import IREE_DEVICE_MAP
 from .backends.iree import EagerModeIREELinalgOnTensorsBackend
 from .backends.reference import RefBackend
 from .config import options
 from .control import reset_stats, stats, synchronize
 from .errors import CompileError, DeviceUnavailableError, EagerIREEError, FallbackWarning, UnsupportedOpError
-from .backends.drivers import IREE_DEVICE_MAP
 from .tensor.enable import enable
 from .tensor.moves import unwrap, wrap
 from .tensor.subclass import TorchMLIRTensor

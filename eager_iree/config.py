@@ -72,13 +72,14 @@ def compile_timeout() -> int:
 
 
 class Settings:
-    """One thread's options, which start from the environment."""
+    """One thread's options, and the `error` of a deferred op that it has yet to raise."""
 
-    __slots__ = ("fuse", "strict")
+    __slots__ = ("error", "fuse", "strict")
 
     def __init__(self) -> None:
         self.strict = _switch("EAGER_IREE_STRICT")
         self.fuse = _switch("EAGER_IREE_FUSE")
+        self.error: Exception | None = None
 
 
 _thread = threading.local()
@@ -104,9 +105,9 @@ def options(strict: bool | None = None, fuse: bool | None = None) -> Iterator[No
             raise ValueError(f"{name} must be True or False, not {value!r}")
     current = settings()
     before = current.strict, current.fuse
-    current.strict = before[0] if strict is None else strict
-    current.fuse = before[1] if fuse is None else fuse
     try:
+        current.strict = before[0] if strict is None else strict
+        current.fuse = before[1] if fuse is None else fuse
         yield
     finally:
         current.strict, current.fuse = before

@@ -1,47 +1,137 @@
-"""Holds Ctrl-C back while deferred work runs.
+"""Holds Python's signal handlers back while the package changes its own state.
 
-The program believes that such work is done. Were it cut short, nobody could tell whether to repeat it, and
-an in-place op would be lost or applied twice. So the signal waits for the next safe point.
+A handler may run between any two bytecodes, raise anything, and use tensors. Work that the program believes
+done could then be lost or repeated. So each entry into the package is `held`: handlers are swapped for
+stand-ins that only note their signal, and run when the entry returns, or where it has to wait for long.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` wraps these in slow conversions to enums.
+import functools
+import os
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import ParamSpec, TypeVar
 
-_handler: Callable[[int, FrameType | None], Any] | None = None
-_arrived = False
+from .compat.python import get_signal_handler, set_signal_handler
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Handler = Callable[[int, FrameType | None], object]
 
-def _note(number: int, frame: FrameType | None) -> None:
-    global _arrived
-    _arrived = True
+_SIGNALS = tuple(map(int, signal.valid_signals()))
 
-
-def _is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
-
-
-def hold() -> bool:
-    """Returns whether `release` must be called."""
-    global _handler
-    handler = _signal.getsignal(_signal.SIGINT)
-    if handler is _note or not callable(handler) or not _is_main_thread():
-        return False
-    _handler = handler
-    _signal.signal(_signal.SIGINT, _note)
-    return True
+# Handlers run only on the main thread, so the rest is that thread's state.
+_main = threading.main_thread().ident
+_holding = _atomic = False
+_arrived: dict[int, Handler] = {}
+_table: tuple[object, ...] = ()
+_stand_ins: dict[int, "_StandIn"] = {}
 
 
-def release() -> None:
-    _signal.signal(_signal.SIGINT, _handler)
-    deliver()
+class _StandIn:
+    """An exception may leave one installed. Outside `held` it passes its signal on, so that does no harm."""
+
+    def __init__(self, handler: Handler) -> None:
+        self.handler: Handler = handler.handler if isinstance(handler, _StandIn) else handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if _holding:
+            _arrived[number] = self.handler
+        else:
+            self.handler(number, frame)
+
+
+def _hold() -> None:
+    global _holding, _table, _stand_ins
+    _holding = True
+    while True:
+        table = tuple(map(get_signal_handler, _SIGNALS))
+        if table != _table:
+            found = {number: _StandIn(handler) for number, handler in zip(_SIGNALS, table) if callable(handler)}
+            _table, _stand_ins = table, found
+        for number, stand_in in _stand_ins.items():
+            replaced = set_signal_handler(number, stand_in)
+            if replaced != stand_in.handler and not isinstance(replaced, _StandIn):
+                set_signal_handler(number, replaced)  # A handler has just run, and installed this one.
+                break
+        else:
+            return
+
+
+def _release() -> None:
+    global _holding
+    _holding = False
+    try:
+        for number, stand_in in _stand_ins.items():
+            if get_signal_handler(number) is stand_in:
+                set_signal_handler(number, stand_in.handler)
+    finally:
+        if _arrived:
+            _run_handlers()
+
+
+def _run_handlers() -> None:
+    number = next(iter(_arrived))
+    try:
+        _arrived.pop(number)(number, sys._getframe(1))
+    finally:
+        if _arrived:
+            _run_handlers()
+
+
+def held(function: Callable[P, T]) -> Callable[P, T]:
+    """No signal handler runs inside the function, except where it is `interruptible`."""
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _holding or threading.get_ident() != _main:
+            return function(*args, **kwargs)
+        try:
+            _hold()
+            return function(*args, **kwargs)
+        finally:
+            _release()
+
+    return run
+
+
+def atomically(function: Callable[[], T]) -> T:
+    """Within `held`, runs work that is not interruptible anywhere."""
+    global _atomic
+    if _atomic or threading.get_ident() != _main:
+        return function()
+    _atomic = True
+    try:
+        return function()
+    finally:
+        _atomic = False
+
+
+def interruptible(function: Callable[[], T]) -> T:
+    """Runs something that may take long, at a point where a handler may raise or use tensors."""
+    if not _holding or _atomic or threading.get_ident() != _main:
+        return function()
+    try:
+        _release()
+        return function()
+    finally:
+        _hold()
 
 
 def deliver() -> None:
-    """A safe point: runs the program's own handler, if the signal has come."""
-    global _arrived
-    if _arrived and _handler is not None and _is_main_thread():
-        _arrived = False
-        _handler(_signal.SIGINT, None)
+    """Runs the handlers of the signals that have arrived, if this is a point for that."""
+    if _arrived:
+        interruptible(lambda: None)
+
+
+def _after_fork() -> None:
+    global _main, _atomic
+    _arrived.clear()
+    if threading.get_ident() != _main:
+        _main, _atomic = threading.get_ident(), False
+        _release()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -2,14 +2,12 @@
 
 import abc
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ..compat import torch as internals
 from ..core import strides as st
 from ..core.spec import Spec
 from ..kernels.importer import to_torch_dialect
@@ -44,7 +42,7 @@ class ImportedModule:
         self.name = name
         self.from_disk = False
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
         return hashlib.sha256(repr(self.spec).encode()).hexdigest()
 
@@ -58,8 +56,7 @@ class ImportedModule:
 
 
 class TorchMLIREagerBackend(abc.ABC):
-    """Compiles kernels and moves data. The five abstract methods are all that a backend needs; the
-    others have defaults that are built on those, and are there to be made faster."""
+    """Compiles kernels and moves data. These five methods are all that a backend needs."""
 
     @abc.abstractmethod
     def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
@@ -85,33 +82,6 @@ class TorchMLIREagerBackend(abc.ABC):
     @abc.abstractmethod
     def copy_into(self, dst: Any, src: Any) -> None:
         """Overwrites one device array with another of the same shape and dtype."""
-
-    def _allocator(self, count: int, dtype: torch.dtype) -> Callable[[], Any]:
-        """A function that makes flat arrays, whose contents do not matter."""
-
-        def allocate() -> Any:
-            with internals.unobserved():
-                return self.transfer_from_torch_to_device(torch.zeros(count, dtype=dtype, device="cpu"))
-
-        return allocate
-
-    def _borrow(self, tensor: torch.Tensor) -> Any:
-        """An array over a flat tensor's own memory, for one launch to read; None if there can be none."""
-        return None
-
-    def _view(self, array: Any, size: tuple[int, ...], dtype: torch.dtype, start: int) -> Any:
-        """An array over part of another, from byte `start`; None if there can be none."""
-        return None
-
-    def _read_bytes(self, array: Any, count: int) -> bytes | None:
-        """The first few bytes of an array; None if there is no quicker way to them than a transfer."""
-        return None
-
-    def _has_attention_kernel(self) -> bool:
-        return False
-
-    def _shares_memory_with(self, other: "TorchMLIREagerBackend") -> bool:
-        return other is self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

@@ -1,9 +1,8 @@
-"""Devices by name."""
+"""IREE's devices by name."""
 
-import os
-import threading
 from typing import TYPE_CHECKING
 
+from .. import locks
 from ..core.target import override
 from ..errors import DeviceUnavailableError
 
@@ -12,42 +11,32 @@ if TYPE_CHECKING:
 
 IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu": "cuda"}
 
-_opening = threading.Lock()
-_devices: dict[tuple[str, int], "Driver"] = {}
+_drivers: dict[tuple[str, int], "Driver"] = {}
 
 
-def _renew_lock() -> None:
-    """Another thread may have been opening a device when the process forked."""
-    global _opening
-    _opening = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
-
-
-def open_device(name: str) -> "Driver":
+def open_driver(name: str) -> "Driver":
     """The one device of this name, such as ``cpu`` or ``vulkan:1``."""
     kind, colon, index = name.partition(":")
     if kind not in IREE_DEVICE_MAP or (colon and not index.isdecimal()):
         known = ", ".join(IREE_DEVICE_MAP)
         raise DeviceUnavailableError(f"unknown device {name!r}: use one of {known}, with an optional ':index'")
-    with _opening:
+    with locks.core:
         key = IREE_DEVICE_MAP[kind], int(index or 0)
-        if key not in _devices:
-            _devices[key] = _open(*key)
-        return _devices[key]
+        if key not in _drivers:
+            _drivers[key] = _open(*key)
+        return _drivers[key]
 
 
-def synchronize_devices() -> None:
-    for device in list(_devices.values()):
+def synchronize_drivers() -> None:
+    for device in list(_drivers.values()):
         device.synchronize()
 
 
 def _open(driver: str, index: int) -> "Driver":
     # IREE's runtime takes time to import, which plain PyTorch code should not pay.
     if driver != IREE_DEVICE_MAP["cpu"]:
-        from .self_test import SelfTest
         from ..runtime.gpu.discovery import open_gpu
+        from .self_test import SelfTest
 
         gpu = open_gpu(driver, index)
         SelfTest(gpu).run()

@@ -7,37 +7,42 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from .. import config
+from .. import config, interrupts
 from ..compiler.build import Build
+from ..core.device import Array, Capabilities, Kernel, Launcher, Loans
 from ..core.spec import Number, Spec
+from ..counters import counters
 from ..kernels import table
-from .drivers import open_device
+from .adapter import AdaptedDevice, CallableKernel
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
+from .drivers import open_driver
 
 if TYPE_CHECKING:
-    from ..runtime.array import Array
-    from ..runtime.hal import Driver, Launcher
+    from ..runtime.hal import Driver
 
 
-class Kernel:
-    """The callable that `compile` returns. The core calls `bind` once, and the launcher many times."""
+class IreeKernel:
+    """The callable that `compile` returns. It is a `Kernel` too, which lets the core bind its scalars once."""
 
-    def __init__(self, device: "Driver", spec: Spec, build: Build, adopt: Callable[[Any], "Array"]) -> None:
-        self._device, self.spec, self._build, self._adopt = device, spec, build, adopt
+    def __init__(self, driver: "Driver", source: Spec, build: Build) -> None:
+        self._driver, self.source, self._build = driver, source, build
 
     def ready(self) -> bool:
-        return self._build.done
+        return self._build.poll()
 
-    def bind(self, scalars: Sequence[Number]) -> "Launcher":
-        """Waits for the compiler if need be."""
-        grids = functools.partial(table.grids, self.spec, scalars, self._device.target)
-        return self._device.launcher(self._build.module(), self._build.symbol, self.spec, grids)
+    def wait(self) -> None:
+        self._build.wait()
 
-    def __call__(self, *arguments: Any) -> list["Array"]:
-        count = len(self.spec.bindings)
-        arrays = [self._adopt(array) for array in arguments[:count]]
+    def bind(self, scalars: Sequence[Number]) -> Launcher:
+        grids = functools.partial(table.grids, self.source, scalars, self._driver.target)
+        return self._driver.launcher(self._build.module(), self._build.symbol, self.source, grids)
+
+    @interrupts.held
+    def __call__(self, *arguments: Any) -> list[Array]:
+        count = len(self.source.bindings)
+        arrays = [self._driver.adopt(array) for array in arguments[:count]]
         self.bind(arguments[count:])(arrays)
-        return [arrays[i] for i in self.spec.written]
+        return [arrays[i] for i in self.source.written]
 
 
 def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
@@ -56,85 +61,90 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
 
     def __init__(self, device: str | None = None) -> None:
         config.start_logging()
-        self._device = open_device(config.default_device() if device is None else device)
+        self._driver = open_driver(config.default_device() if device is None else device)
 
     @property
     def device(self) -> str:
-        return self._device.name
+        return self._driver.name
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.device!r})"
 
     def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
-        table.check(imported_module.spec, self._device.target)
+        table.check(imported_module.spec, self._driver.target)
         owner = f"{type(self).__module__}.{type(self).__qualname__}"
-        build = Build(imported_module.spec, self._device.target, owner, imported_module.name)
+        build = Build(imported_module.spec, self._driver.target, owner, imported_module.name)
         imported_module.from_disk = build.from_disk
-        return Kernel(self._device, imported_module.spec, build, self._adopt)
+        return IreeKernel(self._driver, imported_module.spec, build)
 
     def get_torch_metadata(self, tensor: Any, kwargs: dict[str, Any]) -> TensorMetaData:
-        array = self._adopt(tensor)
+        array = self._driver.adopt(tensor)
         return TensorMetaData(size=array.size, dtype=array.element, requires_grad=kwargs.get("requires_grad", False))
 
     def transfer_from_torch_to_device(self, tensor: torch.Tensor) -> Any:
-        return self._upload(_bytes_of(tensor), tuple(tensor.shape), tensor.dtype)
+        return self._driver.array_of(_bytes_of(tensor), tuple(tensor.shape), tensor.dtype)
 
     def transfer_from_device_to_torch(self, tensor: Any) -> torch.Tensor:
-        array = self._adopt(tensor)
+        array = self._driver.adopt(tensor)
         result = torch.empty(array.size, dtype=array.element, device="cpu")
         if array.nbytes:
-            self._device.download(array, _bytes_of(result))
+            self._driver.download(array, _bytes_of(result))
         return result
 
     def copy_into(self, dst: Any, src: Any) -> None:
-        source = self._adopt(src)
-        if self._adopt(dst) is not dst or dst.nbytes != source.nbytes:
+        source = self._driver.adopt(src)
+        if not self._driver.owns(dst) or dst.nbytes != source.nbytes:
             raise ValueError(f"cannot copy {src!r} into {dst!r}: it must be this backend's, and of equal size")
-        self._device.copy(dst, source)
-
-    def _upload(self, data: np.ndarray, size: tuple[int, ...], dtype: torch.dtype) -> "Array":
-        array = self._device.allocator(len(data) // dtype.itemsize, dtype)()
-        array.size = size
-        if len(data):
-            self._device.upload(array, data)
-        return array
-
-    def _adopt(self, array: Any) -> "Array":
-        """One of our arrays as it is, and a copy of any other DeviceArray."""
-        if getattr(array, "owner", None) is self._device:
-            return array
-        host = np.asarray(array.to_host(), order="C")
-        return self._upload(host.reshape(-1).view(np.uint8), host.shape, getattr(torch, host.dtype.name))
-
-    def _allocator(self, count: int, dtype: torch.dtype) -> Callable[[], Any]:
-        return self._device.allocator(count, dtype)
-
-    def _borrow(self, tensor: torch.Tensor) -> Any:
-        return self._device.borrow(_bytes_of(tensor), tensor.dtype)
-
-    def _view(self, array: Any, size: tuple[int, ...], dtype: torch.dtype, start: int) -> Any:
-        return array.view(size, dtype, start) if self._adopt(array) is array else None
-
-    def _read_bytes(self, array: Any, count: int) -> bytes | None:
-        data = np.empty(count, np.uint8)
-        self._device.download(self._adopt(array), data)
-        return data.tobytes()
-
-    def _has_attention_kernel(self) -> bool:
-        return "attention" in table.kinds(self._device.target)
-
-    def _shares_memory_with(self, other: TorchMLIREagerBackend) -> bool:
-        return type(other) is type(self) and other._device is self._device
+        self._driver.copy(dst, source)
 
 
-_shared: dict[str, EagerModeIREELinalgOnTensorsBackend] = {}
+class IreeDevice(AdaptedDevice):
+    """The IREE backend's device. Compiles and transfers still pass through the five methods, which a subclass may
+    override; allocation, borrowing and parts of arrays go to the driver."""
 
+    backend: EagerModeIREELinalgOnTensorsBackend
 
-def resolve_backend(device: "str | torch.device | TorchMLIREagerBackend | None") -> TorchMLIREagerBackend:
-    """The backend that a `device` argument stands for. A name always gives the same one."""
-    if isinstance(device, TorchMLIREagerBackend):
-        return device
-    if device is not None and not isinstance(device, str | torch.device):
-        raise TypeError(f"device must be a name or a TorchMLIREagerBackend instance, not {device!r}")
-    name = open_device(config.default_device() if device is None else str(device)).name
-    return _shared.get(name) or _shared.setdefault(name, EagerModeIREELinalgOnTensorsBackend(name))
+    def __init__(self, backend: EagerModeIREELinalgOnTensorsBackend) -> None:
+        super().__init__(backend)
+        self.driver = backend._driver
+        self.memory = type(backend), self.driver
+        self.capabilities = Capabilities(table.kinds(self.driver.target), host_memory=backend.device == "cpu")
+
+    def _compile(self, module: ImportedModule) -> Kernel:
+        if type(self.backend).compile is EagerModeIREELinalgOnTensorsBackend.compile:
+            function = self.backend.compile(module)
+        else:
+            function = interrupts.interruptible(lambda: self.backend.compile(module))
+        return function if isinstance(function, IreeKernel) else CallableKernel(module.spec, function)
+
+    def allocator(self, length: int, dtype: torch.dtype) -> Callable[[], Array]:
+        return self.driver.allocator(length, dtype)
+
+    def borrow(self, flat: torch.Tensor) -> Array | None:
+        return self.driver.borrow(_bytes_of(flat), flat.dtype)
+
+    def download(self, array: Array, start: int, stop: int) -> torch.Tensor:
+        if not self.driver.owns(array):
+            return super().download(array, start, stop)
+        return self._bytes(array.view((stop - start,), torch.uint8, start))
+
+    def overwrite(self, array: Array, start: int, data: torch.Tensor) -> None:
+        if not self.driver.owns(array):
+            return super().overwrite(array, start, data)
+        with Loans(self) as loans:
+            self.backend.copy_into(array.view((len(data),), torch.uint8, start), loans.array(data))
+
+    def is_set(self, flag: Array) -> bool:
+        data = np.empty(4, np.uint8)
+        self.driver.download(self.driver.adopt(flag), data)
+        counters.bytes_to_host += len(data)
+        return bool(data.any())
+
+    def shaped(self, array: Array, shape: tuple[int, ...], dtype: torch.dtype) -> Array | None:
+        return array.view(shape, dtype) if self.driver.owns(array) else None
+
+    def host_memory(self, array: Array) -> np.ndarray | None:
+        return array.block.host if self.capabilities.host_memory and self.driver.owns(array) else None
+
+    def synchronize(self) -> None:
+        self.driver.synchronize()

@@ -233,3 +233,15 @@ def intercept_early(op: Op, kernel: Callable[..., Any]) -> tuple[Any, ...]:
     everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
     one.impl(op, intercept, _SPARE_KEY, with_keyset=True)
     return torch._C.DispatchKeySet(key), everything, one  # type: ignore[arg-type]
+
+
+_deterministic, _onednn = torch._C._get_deterministic_algorithms, torch._C._get_mkldnn_enabled
+
+
+def ambient_settings() -> tuple[torch.dtype, bool, bool, bool, bool]:
+    """The default dtype; whether algorithms must be deterministic, others only warn, and new memory is filled;
+    and whether oneDNN is on. The public getters are too slow for every op."""
+    strict = _deterministic()
+    warns = strict and torch._C._get_deterministic_algorithms_warn_only()
+    fills = strict and torch._C._get_deterministic_fill_uninitialized_memory()
+    return torch.get_default_dtype(), strict, warns, fills, _onednn()

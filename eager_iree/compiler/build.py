@@ -53,17 +53,16 @@ class Build:
             self._result = result
             self._finished.set()
 
-    @property
-    def done(self) -> bool:
-        return self._result is not None
-
-    def module(self) -> bytes:
-        """Waits for the module that holds the kernel. After a transient error, the next call retries."""
+    def poll(self) -> bool:
+        """Whether it has finished. It starts again after a fork, and once a transient error has been raised."""
         lost_in_fork = self._result is None and self._process != os.getpid()
         if lost_in_fork or (isinstance(self._result, CompileError) and self._result.transient):
             self._start()
-        if self._result is None:
-            self._wait()
+        return self._result is not None
+
+    def module(self) -> bytes:
+        """Waits for the module that holds the kernel."""
+        self.wait()
         self._cache.warn_if_unusable()
         if isinstance(self._result, Failure):
             self._result = self._result.as_error(f"The kernel for {self._request.label}")
@@ -72,7 +71,9 @@ class Build:
         assert self._result is not None
         return self._result
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        if self.poll():
+            return
         pool.hurry()
         start, shown = time.monotonic(), False
         try:

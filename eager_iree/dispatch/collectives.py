@@ -6,10 +6,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import interrupts
 from ..compat import torch as internals
+from ..core.device import Device
 from ..lowering.call import Signature, flatten
 from . import host
 from .queue import queue
+from .scan import first_device
 from .wrapper import DeviceTensor, new_tensor
 
 # PyTorch holds only the C++ half of a `Work` that is written in Python.
@@ -24,9 +27,10 @@ class _Receive(dist.Work):
         self._work, self._write_back = work, write_back
         _unfinished.add(self)
 
+    @interrupts.held
     def wait(self, *args: Any, **kwargs: Any) -> bool:
         if self in _unfinished:
-            self._work.wait(*args, **kwargs)
+            interrupts.interruptible(lambda: self._work.wait(*args, **kwargs))
             _unfinished.discard(self)
             queue.finish()
             with internals.unobserved():
@@ -40,7 +44,7 @@ class _Receive(dist.Work):
         return self._work._source_rank()
 
 
-def run_in_group(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+def run_in_group(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None) -> Any:
     """An op of `c10d`, which fills its first argument and returns a `Work` last. Collectives finish at once."""
     name = internals.base_name(signature.op)
     queue.finish()
@@ -55,10 +59,10 @@ def run_in_group(signature: Signature, args: Sequence[Any], kwargs: dict[str, An
         if handle is not None:
             dist.Work.unbox(handle).wait()
         mirror.write_back(filled)
-        return mirror.on_device(backend, results, (args, kwargs))
+        return mirror.on_device(first_device(args, device), results, (args, kwargs))
 
 
-def run_functional(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
+def run_functional(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None) -> Any:
     """A functional collective, whose results are not valid until they have been waited for."""
     tensors = [x for x in flatten(args) if isinstance(x, DeviceTensor)]
     if not tensors:
@@ -66,7 +70,7 @@ def run_functional(signature: Signature, args: Sequence[Any], kwargs: dict[str, 
     if internals.base_name(signature.op) == "wait_tensor":
         return args[0]
     if internals.base_name(signature.op) == "_wrap_tensor_autograd":  # It stands for a result that is still to come.
-        return new_tensor(*args[0]._state)
+        return new_tensor(*args[0]._view)
 
     def wait(results: Any) -> None:
         for result in flatten(results):
@@ -74,4 +78,4 @@ def run_functional(signature: Signature, args: Sequence[Any], kwargs: dict[str, 
                 internals.wait_for_collective(result)
 
     queue.finish()
-    return host.run_on_host(signature, tensors[0]._state[1].backend, args, kwargs, on_success=wait)
+    return host.run_on_host(signature, tensors[0]._view.layout.device, args, kwargs, on_success=wait)

@@ -5,24 +5,25 @@ from typing import Any
 
 import torch
 
-from ..backends.base import TorchMLIREagerBackend
 from ..compat import torch as internals
 from ..compat.torch import Op
+from ..core.device import Device
+from ..core.storage import Layout, Meta, Storage
 from ..lowering.call import Call, flatten, substitute
 from ..lowering.metadata import Description, may_overlap
-from ..ops.context import Meta
 from ..ops.registry import Unsupported, bind
-from .wrapper import DeviceTensor, Layout, Storage, new_tensor
+from .scan import Invocation
+from .wrapper import DeviceTensor, new_tensor
 
-Dispatch = Callable[[Op, Sequence[Any], dict[str, Any], TorchMLIREagerBackend], Any]
+Dispatch = Callable[[Op, Sequence[Any], dict[str, Any], Device], Any]
 
 
 class OnDevice(internals.TorchDispatchMode):
-    """Sends every op to the dispatcher, so that factories and ops on plain tensors run on `backend`."""
+    """Sends every op to the dispatcher, so that factories and ops on plain tensors run on `device`."""
 
-    def __init__(self, dispatch: Dispatch, backend: TorchMLIREagerBackend) -> None:
+    def __init__(self, dispatch: Dispatch, device: Device) -> None:
         super().__init__()
-        self._dispatch, self._backend = dispatch, backend
+        self._dispatch, self._device = dispatch, device
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -30,23 +31,22 @@ class OnDevice(internals.TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._dispatch(op, args, kwargs or {}, self._backend)
+        return self._dispatch(op, args, kwargs or {}, self._device)
 
 
 class CompositePlan:
-    """Without a `description`, the results are taken as the rule gives them."""
+    """The call runs other ops. Without a `description`, the results are taken as the rule gives them."""
 
     def __init__(self, call: Call, description: Description | None, dispatch: Dispatch) -> None:
         self.call, self._description, self._dispatch = call, description, dispatch
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Raises `Unsupported` if the rule does, which it may only before it has changed anything."""
-        signature, rule = self.call.signature, self.call.rule
+    def run(self, invocation: Invocation) -> Any:
+        signature, rule, args, kwargs = self.call.signature, self.call.rule, invocation.args, invocation.kwargs
         assert rule is not None
         if self._description is None and signature.outs and may_overlap(self.call):
             raise Unsupported("its out= tensor overlaps an operand, or itself")
         positional, named = bind(signature.op, signature.form, args, kwargs)
-        with OnDevice(self._dispatch, self.call.backend):
+        with OnDevice(self._dispatch, self.call.device):
             results = rule.function(*positional, **named)
             if signature.form is signature.op and (signature.targets or not signature.returns):
                 return results
@@ -55,7 +55,7 @@ class CompositePlan:
             if self._description is None:
                 return results
             values = iter(flatten(tuple(results) if isinstance(results, tuple) else results))
-            taken = {x._state[0] for x in flatten((args, kwargs)) if isinstance(x, DeviceTensor)}
+            taken = {x._view.storage for x in flatten((args, kwargs)) if isinstance(x, DeviceTensor)}
             return substitute(self._description.results, lambda meta: self._conform(next(values), meta, taken))
 
     def _copy_to_targets(self, values: list[Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -75,11 +75,18 @@ class CompositePlan:
         """A result with the strides and dtype that PyTorch gives it, in a storage of its own."""
         if not isinstance(meta, Meta):
             return None if meta is None else value
-        layout = Layout.of(self.call.backend, meta)
-        if isinstance(value, DeviceTensor) and value._state[1:] == (layout, 0) and value._state[0] not in taken:
-            taken.add(value._state[0])
-            return value
-        data = self.call.backend._allocator(layout.nbytes // meta.dtype.itemsize, meta.dtype)()
+        layout = Layout.of(self.call.device, meta)
+        if isinstance(value, DeviceTensor):
+            storage, found, offset = value._view
+            if (found.device, found.meta, found.lazy, offset) == (
+                layout.device,
+                meta,
+                None,
+                0,
+            ) and storage not in taken:
+                taken.add(storage)
+                return value
+        data = self.call.device.allocator(layout.nbytes // meta.dtype.itemsize, meta.dtype)()
         result = new_tensor(Storage(layout.nbytes, data), layout)
         if value is not None and result.numel():
             torch.ops.aten.copy_(result, value.reshape(meta.shape) if value.numel() == result.numel() else value)

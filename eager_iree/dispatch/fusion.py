@@ -4,17 +4,21 @@ A region is short: a matrix product or convolution and the ops after it, or a ru
 layers of a model repeat the same regions, and each is planned once, for all offsets and numbers.
 """
 
+from __future__ import annotations
+
 import weakref
-from collections.abc import Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-import torch
+from .. import locks
+from ..core.device import RunFailure, Runner
+from ..core.spec import Number
+from ..core.storage import Layout, Storage
+from ..lowering.regions import Member, lower_region
+from .jobs import Job, Origin
 
-from ..counters import counters
-from ..errors import CompileError
-from ..lowering.regions import Fused, Step, trace_region
-from .jobs import Job, KernelPlan
-from .wrapper import Layout, Storage
+if TYPE_CHECKING:
+    from .plans import KernelPlan
 
 _MAX_OPS = 64
 # A kernel can bind only so many storages.
@@ -24,154 +28,171 @@ _MIN_OPS_TO_SPLIT = 6
 _MAX_PATHS = 8192
 
 
-class _Path:
-    """A sequence of ops that has been seen, as a node of a trie. Storages are numbered as they appear.
+class Fused(NamedTuple):
+    """A region's program, and the region's slots that it takes as its operands and as its results."""
+
+    runner: Runner
+    slots: list[int]
+
+
+class Path:
+    """A sequence of ops that has been seen, as a node of a trie. Storages get slots as they appear.
 
     `following` has the longer path for each next op, or None where that op starts a new region.
     """
 
-    root: ClassVar["_Path"]
+    root: ClassVar[Path]
     count: ClassVar[int] = 0
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.plans: list[KernelPlan] = []
+        self.members: list[Member] = []
         self.inputs: list[int] = []
         self.made: dict[int, tuple[Layout, int]] = {}
         self.written: dict[int, tuple[Layout, int]] = {}
-        self.following: dict[tuple, _Path | None] = {}
-        self.programs: dict[tuple[bool, ...], Fused] = {}
+        self.following: dict[tuple, Path | None] = {}
+        self._programs: dict[tuple[bool, ...], Fused] = {}
 
-    def extend(self, key: tuple) -> "_Path | None":
-        """`key` is a plan, then a slot and an offset for each of its operands."""
-        _Path.count += 1
-        if _Path.count > _MAX_PATHS:
-            _Path.root, _Path.count = _Path(), 0
-        step = Step(key[0], tuple(zip(key[1::2], key[2::2])))
+    def extended(self, plan: KernelPlan, places: tuple[tuple[int, int], ...]) -> Path | None:
+        """`places` has a slot and an offset for each of the plan's operands."""
+        if (plan, places) not in self.following:
+            Path.count += 1
+            if Path.count > _MAX_PATHS:
+                Path.root, Path.count = Path(), 0
+            self.following[plan, places] = self._longer(plan, Member(plan.lowered, places))
+        return self.following[plan, places]
+
+    def _longer(self, plan: KernelPlan, member: Member) -> Path | None:
         known = len(self.inputs) + len(self.made)
-        new = sorted({slot for slot, _ in step.places if slot >= known})
-        path = None
-        if not self.steps or self._admits(step, known, len(new)):
-            path = _Path()
-            path.steps, path.inputs = [*self.steps, step], self.inputs + new
-            path.made = self.made | {known + len(new) + i: (layout, 0) for i, layout in enumerate(step.plan.layouts)}
-            path.written = dict(self.written)
-            for number in step.plan.targets:
-                slot, offset = step.places[number]
-                path.written[slot] = step.plan.call.operands[number].layout, offset
-        self.following[key] = path
+        new = sorted({slot for slot, _ in member.places if slot >= known})
+        if self.members and not self._admits(member, known, len(new)):
+            return None
+        path = Path()
+        path.plans, path.members, path.inputs = [*self.plans, plan], [*self.members, member], self.inputs + new
+        path.made = self.made | {known + len(new) + i: (layout, 0) for i, layout in enumerate(plan.layouts)}
+        path.written = dict(self.written)
+        for number in plan.lowered.outputs.targets:
+            slot, offset = member.places[number]
+            path.written[slot] = plan.call.operands[number].layout, offset
         return path
 
-    def _admits(self, step: Step, known: int, new: int) -> bool:
-        plan: KernelPlan = step.plan
-        last = self.steps[-1].plan
-        if len(self.steps) >= _MAX_OPS or len(self.inputs) + new > _MAX_INPUTS:
+    def _admits(self, member: Member, known: int, new: int) -> bool:
+        (lowered, places), last = member, self.members[-1].lowered
+        if lowered.leads or len(self.members) >= _MAX_OPS or len(self.inputs) + new > _MAX_INPUTS:
             return False
-        for number, ((slot, offset), operand) in enumerate(zip(step.places, plan.call.operands)):
+        for number, ((slot, offset), operand) in enumerate(zip(places, lowered.call.operands)):
             # A storage that is updated in place is followed through one layout only.
-            seen = self.written.get(slot) or (number in plan.targets and self.made.get(slot))
+            seen = self.written.get(slot) or (number in lowered.outputs.targets and self.made.get(slot))
             if seen and seen != (operand.layout, offset):
                 return False
-        related = any(slot < known for slot, _ in step.places)
-        splits = not related and len(self.steps) >= _MIN_OPS_TO_SPLIT and plan.shape != last.shape
-        return plan.call.backend is last.call.backend and not splits
+        related = any(slot < known for slot, _ in places)
+        splits = not related and len(self.members) >= _MIN_OPS_TO_SPLIT and lowered.outputs.shape != last.outputs.shape
+        return lowered.call.device is last.call.device and not splits
+
+    def fused(self, live: tuple[bool, ...]) -> Fused:
+        """The program that stores those of the results that are `live`."""
+        if live not in self._programs:
+            with locks.core:
+                wanted = [slot for slot, is_live in zip(self.made, live) if is_live]
+                program, slots = lower_region(self.members, self.inputs, wanted)
+                self._programs[live] = Fused(self.plans[0].call.device.load(program), slots)
+        return self._programs[live]
 
 
-_Path.root = _Path()
+Path.root = Path()
 
 
-class Region:
-    """The ops that wait to be fused. Offsets in an input storage count from its first use."""
+class Region(NamedTuple):
+    """Ops that run as one program. By slot, it has the `storages`, with None for a result that nothing refers to,
+    and the offset at which each input was first used."""
 
-    __slots__ = ("_live", "_numbers", "_path", "_slots", "_starts", "_storages", "_strict")
+    path: Path
+    storages: list[Storage | None]
+    starts: list[int]
+    numbers: list[Number]
+    origin: Origin
 
-    def __init__(self, job: Job) -> None:
-        self._path = _Path.root
-        self._slots: dict[Storage, int] = {}
-        self._starts: list[int] = []
-        self._numbers: list[Any] = []
-        self._strict = job.strict
-        self.add(job)
-
-    def add(self, job: Job) -> bool:
-        """Takes the op, unless it should start a region of its own."""
-        plan, storages, values, strict = job
-        slots, starts, count = self._slots, self._starts, plan.operand_count
-        known = free = len(starts)
-        if (plan.leads and known) or strict != self._strict:
-            return False
-        parts: list[Any] = [plan]
-        for i in range(count):
-            slot = slots.setdefault(storages[i], free)
-            if slot == free:
-                starts.append(values[i])
-                free += 1
-            parts += slot, values[i] - starts[slot]
-        key = tuple(parts)
-        try:
-            path = self._path.following[key]
-        except KeyError:
-            path = self._path.extend(key)
-        if path is None:
-            while len(starts) > known:
-                starts.pop()
-                slots.popitem()
-            return False
-        self._path = path
-        for storage in storages[count:]:
-            slots[storage] = len(starts)
-            starts.append(0)
-        self._numbers += values[count:]
-        return True
-
-    def close(self) -> None:
-        """Ends the region. Results that nothing refers to any more will never be stored."""
-        storages: list[Any] = list(self._slots)
-        self._slots.clear()
-        live = []
-        for slot in self._path.made:
-            reference = weakref.ref(storages[slot])
-            storages[slot] = None
-            storages[slot] = reference()
-            live.append(storages[slot] is not None)
-        self._storages, self._live = storages, tuple(live)
-
-    def _plan(self) -> Fused:
-        path = self._path
-        fused = path.programs.get(self._live)
-        if fused is None:
-            live = [slot for slot, wanted in zip(path.made, self._live) if wanted]
-            fused = path.programs[self._live] = trace_region(path.steps, path.inputs, live)
-        return fused
+    def _fused(self) -> Fused:
+        return self.path.fused(tuple(self.storages[slot] is not None for slot in self.path.made))
 
     @property
     def outputs(self) -> list[Storage]:
-        return [self._storages[slot] for slot, wanted in zip(self._path.made, self._live) if wanted]
+        return [storage for slot in self.path.made if (storage := self.storages[slot]) is not None]
 
     def ready(self) -> bool:
         try:
-            return self._plan().program.ready()
+            return self._fused().runner.ready()
         except Exception:  # `run` meets it again, where the queue can hand it to the user.
             return True
 
+    def wait(self) -> None:
+        self._fused().runner.wait()
+
     def run(self) -> list[Job] | None:
-        program, slots = self._plan()
-        starts, storages, launches = self._starts, self._storages, counters.launches
+        runner, slots = self._fused()
+        storages = [storage for slot in slots if (storage := self.storages[slot]) is not None]
         try:
-            program.run([storages[slot] for slot in slots], (*[starts[i] for i in self._path.inputs], *self._numbers))
+            runner.run(storages, (*[self.starts[slot] for slot in self.path.inputs], *self.numbers))
             return None
-        except (CompileError, torch.OutOfMemoryError):
-            if counters.launches - launches > program.first_in_place:
-                raise  # Its writes may have begun.
+        except RunFailure as failure:
+            if failure.wrote:
+                raise failure.cause from None
         # Op by op, only the op that is to blame falls back, or is named in the error.
         return list(self._jobs())
 
     def _jobs(self) -> Iterator[Job]:
-        storages, numbers, made = list(self._storages), iter(self._numbers), iter(self._path.made)
-        for plan, places in self._path.steps:
-            slots = [slot for slot, _ in places]
-            for layout in plan.layouts:
-                slots.append(next(made))
-                storages[slots[-1]] = storages[slots[-1]] or Storage(layout.nbytes)
-            offsets = [self._starts[slot] + delta for slot, delta in places]
+        numbers, made = iter(self.numbers), iter(self.path.made)
+        storages = [held or Storage(self.path.made[slot][0].nbytes) for slot, held in enumerate(self.storages)]
+        for plan, (_, places) in zip(self.path.plans, self.path.members):
+            slots = [slot for slot, _ in places] + [next(made) for _ in plan.layouts]
+            offsets = [self.starts[slot] + delta for slot, delta in places]
             values = (*offsets, *(next(numbers) for _ in plan.call.number_kinds))
-            yield Job(plan, [storages[slot] for slot in slots], values, self._strict)
+            yield Job(plan, [storages[slot] for slot in slots], values, self.origin)
+
+
+class OpenRegion:
+    """The ops that wait to be fused. It is true if there are any."""
+
+    def __init__(self) -> None:
+        self._path: Path | None = None
+        self._origin: Origin
+        self._slots: dict[Storage, int] = {}
+        self._starts: list[int] = []
+        self._numbers: list[Number] = []
+
+    def __bool__(self) -> bool:
+        return self._path is not None
+
+    def add(self, job: Job) -> bool:
+        """Takes the op, unless it should start a region of its own."""
+        plan, storages, values, origin = job
+        if self._path is not None and origin != self._origin:
+            return False
+        count, slots, starts = len(plan.call.operands), dict(self._slots), list(self._starts)
+        for storage, offset in zip(storages, values[:count]):
+            if slots.setdefault(storage, len(starts)) == len(starts):
+                starts.append(int(offset))
+        places = tuple((slots[x], int(offset) - starts[slots[x]]) for x, offset in zip(storages, values[:count]))
+        path = (self._path or Path.root).extended(plan, places)
+        if path is None:
+            return False
+        for storage in storages[count:]:
+            slots[storage] = len(starts)
+            starts.append(0)
+        self._path, self._slots, self._starts, self._origin = path, slots, starts, origin
+        self._numbers += values[count:]
+        return True
+
+    def close(self, into: Callable[[Region], None]) -> Region:
+        """Hands the region on, and is then empty. Results that nothing refers to any more will never be stored."""
+        assert self._path is not None
+        storages: list[Storage | None] = list(self._slots)
+        self._slots.clear()
+        for slot in self._path.made:
+            reference = weakref.ref(storages[slot])
+            storages[slot] = None
+            storages[slot] = reference()
+        region = Region(self._path, storages, self._starts, self._numbers, self._origin)
+        into(region)
+        self._path, self._starts, self._numbers = None, [], []
+        return region

@@ -3,26 +3,31 @@
 Callers finish the queue first.
 """
 
+import contextlib
+import contextvars
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from ..backends.base import TorchMLIREagerBackend
+from .. import interrupts
 from ..compat import torch as internals
 from ..config import log
+from ..core.device import Device
+from ..core.storage import Layout, Storage, meta_of
 from ..counters import counters
 from ..errors import FallbackWarning, UnsupportedOpError
 from ..lowering.call import Signature, flatten, substitute
-from .transfer import byte_range, flat_span, read_bytes, to_device, upload, view_bytes, write_bytes
-from .wrapper import DeviceTensor, Layout, Storage, meta_of, new_tensor, rebind
+from .transfer import byte_range, flat_span, read_bytes, to_device, view_bytes, write_bytes
+from .wrapper import DeviceTensor, new_tensor, rebind
 
 _ALIGNMENT = 16
 _OUR_MODULES = ("eager_iree", "torch")
 _warned: set[str] = set()
+_noted: contextvars.ContextVar[set[Signature] | None] = contextvars.ContextVar("fallbacks", default=None)
 
 
 def is_strided_cpu(tensor: torch.Tensor) -> bool:
@@ -43,23 +48,23 @@ class Mirror:
         tensors = {id(x): x for x in flatten(values) if isinstance(x, DeviceTensor)}
         self._groups: dict[Storage, list[DeviceTensor]] = {}
         for tensor in tensors.values():
-            self._groups.setdefault(tensor._state[0], []).append(tensor)
+            self._groups.setdefault(tensor._view.storage, []).append(tensor)
         self._copies: dict[int, torch.Tensor] = {}
         self._ranges: dict[Storage, tuple[int, torch.Tensor]] = {}
         for storage, group in self._groups.items():
-            starts = [tensor._state[2] * tensor.dtype.itemsize for tensor in group]
+            starts = [tensor._view.offset * tensor.dtype.itemsize for tensor in group]
             start = _copy_start(starts)
-            ends = [first + t._state[1].nbytes for first, t in zip(starts, group) if t.numel()]
+            ends = [first + t._view.layout.nbytes for first, t in zip(starts, group) if t.numel()]
             stop = max(ends, default=start)
             if len(group) == 1 and group[0].nbytes == stop - start and any(group[0] is x for x in unread):
                 data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
             else:
-                data = read_bytes(group[0]._state[1].backend, storage, start, stop)
+                data = read_bytes(group[0]._view.layout.device, storage, start, stop)
             if any(tensor is x for tensor in group for x in written) and not data.untyped_storage().resizable():
                 data = data.clone()
             self._ranges[storage] = start, data
             for first, tensor in zip(starts, group):
-                layout = tensor._state[1]
+                layout = tensor._view.layout
                 copy = self._copies[id(tensor)] = view_bytes(data, layout, first - start)
                 if layout.lazy is not None:
                     internals.set_lazy_flags(copy, *layout.lazy)
@@ -73,15 +78,15 @@ class Mirror:
         for tensor in written:
             if not isinstance(tensor, DeviceTensor):
                 continue
-            storage, layout, _ = tensor._state
+            storage, layout, _ = tensor._view
             copy, (start, data) = self._copies[id(tensor)], self._ranges[storage]
             if meta_of(copy) != layout.meta or copy.untyped_storage() is not data.untyped_storage():
-                rebind(tensor, *to_device(layout.backend, copy)._state)
+                rebind(tensor, *to_device(layout.device, copy)._view)
             elif storage not in done:
                 done.add(storage)
-                write_bytes(layout.backend, storage, start, data)
+                write_bytes(layout.device, storage, start, data)
 
-    def on_device(self, backend: TorchMLIREagerBackend, results: Any, arguments: Any) -> Any:
+    def on_device(self, device: Device, results: Any, arguments: Any) -> Any:
         """The op's results as device tensors. Views of its operands stay views."""
         originals = {id(self._copies.get(id(x), x)): x for x in flatten(arguments) if isinstance(x, torch.Tensor)}
         owners = {id(data.untyped_storage()): (storage, start) for storage, (start, data) in self._ranges.items()}
@@ -96,15 +101,15 @@ class Mirror:
             if value.numel() and id(value.untyped_storage()) in owners:
                 storage, start = owners[id(value.untyped_storage())]
                 offset = start // value.dtype.itemsize + int(value.storage_offset())
-                return new_tensor(storage, Layout.like(backend, value), offset)
-            return to_device(backend, value)
+                return new_tensor(storage, Layout.like(device, value), offset)
+            return to_device(device, value)
 
         return substitute(results, convert)
 
 
 def run_on_host(
     signature: Signature,
-    backend: TorchMLIREagerBackend,
+    device: Device,
     args: Any,
     kwargs: Any,
     overwrites: bool = False,
@@ -114,10 +119,11 @@ def run_on_host(
     written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved():
         mirror = Mirror((args, kwargs), written, overwrites)
-        results = signature.op(*mirror.on_host(args), **mirror.on_host(kwargs))
+        host_args, host_kwargs = mirror.on_host((args, kwargs))
+        results = interrupts.interruptible(lambda: signature.op(*host_args, **host_kwargs))
         on_success(results)
         mirror.write_back(written)
-        return mirror.on_device(backend, results, (args, kwargs))
+        return mirror.on_device(device, results, (args, kwargs))
 
 
 def rehearse(signature: Signature, args: Any, kwargs: Any) -> tuple[Any, tuple, dict[str, Any]]:
@@ -163,9 +169,7 @@ def _copied_together(tensors: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]
     }
 
 
-def fall_back(
-    signature: Signature, backend: TorchMLIREagerBackend, args: Any, kwargs: Any, reason: str, strict: bool
-) -> Any:
+def fall_back(signature: Signature, device: Device, args: Any, kwargs: Any, reason: str, strict: bool) -> Any:
     """An invalid call raises PyTorch's error, strict or not, and is not counted."""
     name = signature.name
     if strict:
@@ -178,11 +182,24 @@ def fall_back(
             message = f"{name} runs in PyTorch, not on IREE: {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=_depth_of_user_code())
             _warned.add(name)
+        if (noted := _noted.get()) is not None:
+            noted.add(signature)
         counters.fallbacks[name] += 1
         counters.fallback_reasons[name] = reason.splitlines()[0]
         log.info("%s ran in PyTorch: %s", name, reason)
 
-    return run_on_host(signature, backend, args, kwargs, on_success=report)
+    return run_on_host(signature, device, args, kwargs, on_success=report)
+
+
+@contextlib.contextmanager
+def noting_fallbacks() -> Iterator[set[Signature]]:
+    """Collects the ops that fall back on this thread."""
+    noted: set[Signature] = set()
+    token = _noted.set(noted)
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
 
 
 def _depth_of_user_code() -> int:
@@ -199,4 +216,4 @@ def fill_storage(storage: Storage, layout: Layout, value: DeviceTensor) -> None:
     """Gives a pending storage the values of `value`, laid out as was promised."""
     with internals.unobserved():
         result = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
-        storage.data = upload(layout.backend, flat_span(result.copy_(Mirror(value).on_host(value))))
+        storage.data = layout.device.upload(flat_span(result.copy_(Mirror(value).on_host(value))))

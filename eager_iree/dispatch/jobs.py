@@ -1,115 +1,113 @@
-"""How one kind of call runs as kernels."""
+"""One call of a plan that runs kernels, and what happens if they fail."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from __future__ import annotations
 
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ..config import Settings, settings
+from ..core.device import RunFailure
+from ..core.spec import Number
+from ..core.storage import Storage
 from ..errors import CompileError, UnsupportedOpError
-from ..graph.nodes import Buffer, count_products
-from ..lowering import rules as trace
-from ..lowering.call import Call, flatten, substitute
-from ..lowering.metadata import Description
-from ..ops.context import Meta
-from ..runtime.runner import CheckFailed, Program
+from ..lowering.call import flatten
 from . import host
-from .wrapper import Layout, Storage, new_tensor
+from .wrapper import new_tensor
+
+if TYPE_CHECKING:
+    from .plans import KernelPlan
+
+# It is zero on a thread that has called `torch.set_flush_denormal(True)`.
+_SUBNORMAL = struct.unpack("d", struct.pack("Q", 1))[0]
 
 
 class _NotCompiled(CompileError, UnsupportedOpError):
     """In strict mode, a kernel that does not compile is also an op that cannot run."""
 
 
-class KernelPlan:
-    """`targets` are the operands that take the results; if there are none, `layouts` are new tensors.
+class Origin(NamedTuple):
+    """The thread that made a call, and what was set there at the time. Deferred work may run on any thread."""
 
-    A plan that `leads` starts a fused region. One that is `direct` has its kernels, and no guard.
-    """
+    thread: Settings
+    strict: bool
+    flushes_subnormals: bool
 
-    def __init__(self, call: Call, description: Description) -> None:
-        self.call = call
-        self.targets = call.slots(call.signature.targets)
-        self._structure = description.results
-        self.results: Sequence[Meta | None] = description.targets if self.targets else flatten(description.results)
-        if not call.signature.returns and not self.targets:
-            self.results = []
-        self.layouts = [] if self.targets else [Layout.of(call.backend, m) for m in self.results if m is not None]
-        self.single = not self.targets and isinstance(description.results, Meta)
-        buffers = [Buffer(0, operand.layout.dtype, slot) for slot, operand in enumerate(call.operands)]
-        operands = [trace.load(buffers[base], layout.meta, delta) for layout, base, delta in call.operands]
-        values, checks = trace.apply_rule(call, operands, len(operands), self.results)
-        self.has_checks = bool(checks)
-        targets = [call.operands[number] for number in self.targets]
-        self.fusable = (
-            not checks
-            and not any(buffer.writes for buffer in buffers)
-            and len({target.base for target in targets}) == len(targets)
-        )
-        fresh: list[Buffer] = []
-        for number, (value, meta) in enumerate(zip(values, self.results)):
-            if not self.targets and meta is not None:
-                fresh.append(trace.store_fresh(value, meta, fresh))
-            elif value is not None:
-                trace.store(value, operands[self.targets[number]])
-        self.written = {slot for slot, buffer in enumerate(buffers) if buffer.writes}
-        self.shape = next((meta.shape for meta in self.results if meta is not None), ())
-        products = count_products(fresh + buffers)
-        self.leads, self.operand_count = products > 0, len(operands)
-        # Attention and appending to a cache gain nothing, and their shapes change with each generated token.
-        self.fusable &= products < 2 and not any(len({write.shape for write in b.writes}) > 1 for b in fresh)
-        self.direct = False
-        self._graph: Any = buffers, fresh, checks
+    @classmethod
+    def now(cls) -> Origin:
+        thread = settings()
+        return cls(thread, thread.strict, not _SUBNORMAL)
 
-    @functools.cached_property
-    def program(self) -> Program:
-        """Scheduled on first use: an op that is always fused needs no program of its own."""
-        program = Program(self.call.backend, self.call.signature.name, *self._graph)
-        self._graph = None
-        return program
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        differs = self.flushes_subnormals != (not _SUBNORMAL)
+        if differs:
+            torch.set_flush_denormal(self.flushes_subnormals)
+        try:
+            yield
+        finally:
+            if differs:
+                torch.set_flush_denormal(not self.flushes_subnormals)
 
-    def returned(self, outputs: Sequence[Storage], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """What the op returns, given the storages of its new results."""
-        signature = self.call.signature
-        if self.targets:
-            given = [kwargs[name] for name in signature.outs] or args[:1]
-            return None if not signature.returns else given[0] if signature.returns == 1 else tuple(given)
-        tensors = map(new_tensor, outputs, self.layouts)
-        return substitute(self._structure, lambda meta: None if meta is None else next(tensors))
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    if dtype is not before:
+        torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        if dtype is not before:
+            torch.set_default_dtype(before)
 
 
 class Job(NamedTuple):
-    """One call of a plan. `storages` are its operands', then its results'."""
+    """`storages` are the operands', then the results'. `values` are the operands' offsets, then the numbers."""
 
     plan: KernelPlan
     storages: list[Storage]
-    values: tuple
-    strict: bool
+    values: tuple[Number, ...]
+    origin: Origin
 
     @property
     def outputs(self) -> list[Storage]:
         return self.storages[len(self.plan.call.operands) :]
 
     def ready(self) -> bool:
-        return self.plan.program.ready()
+        return self.plan.runner.ready()
+
+    def wait(self) -> None:
+        self.plan.runner.wait()
 
     def run(self) -> None:
         try:
-            self.plan.program.run(self.storages, self.values)
-            self.plan.direct = not self.plan.has_checks
+            self.plan.runner.run(self.storages, self.values)
+            self.plan.has_run = True
             return
-        except (CheckFailed, CompileError) as error:
-            failure = error
-        self.recover(failure)
+        except RunFailure as failure:
+            cause, final = failure.cause, failure.wrote or isinstance(failure.cause, torch.OutOfMemoryError)
+        try:
+            if final:
+                raise cause
+            self._recover(cause)
+        finally:
+            del cause  # Its traceback holds this frame, and so the storages.
 
-    def recover(self, failure: CheckFailed | CompileError) -> None:
+    def _recover(self, cause: Exception) -> None:
         """Repeats the call in PyTorch, which raises its own error if the call is to blame."""
-        call = self.plan.call
-        if self.strict and isinstance(failure, CompileError):
-            message = f"{call.signature.name} cannot run on IREE. {failure}"
-            raise _NotCompiled(message, failure.stage, failure.reproducer, failure.transient)
-        states = zip(self.storages, call.operands, self.values)
-        tensors = [new_tensor(storage, operand.layout, offset) for storage, operand, offset in states]
+        call, strict = self.plan.call, self.origin.strict
+        if strict and isinstance(cause, CompileError):
+            message = f"{call.signature.name} cannot run on IREE. {cause}"
+            raise _NotCompiled(message, cause.stage, cause.reproducer, cause.transient)
+        places = zip(self.storages, call.operands, self.values)
+        tensors = [new_tensor(storage, operand.layout, int(offset)) for storage, operand, offset in places]
         args, kwargs = call.fill(tensors, self.values[len(tensors) :])
-        results = host.fall_back(call.signature, call.backend, args, kwargs, str(failure), self.strict)
+        with _default_dtype(call.ambient.default_dtype):
+            results = host.fall_back(call.signature, call.device, args, kwargs, str(cause), strict)
         fresh = [value for value in flatten(results) if value is not None]
         for storage, layout, value in zip(self.outputs, self.plan.layouts, fresh):
             host.fill_storage(storage, layout, value)

@@ -1,177 +1,174 @@
-"""The way of an op that computes: look up its plan by the call's signature, and run that."""
+"""The way of an op that computes: look up the plan for its call, and run that."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-import torch
-
+from .. import locks
 from ..compat import torch as internals
 from ..config import settings
-from ..errors import CompileError
-from ..lowering.call import Call, Signature
-from ..lowering.metadata import describe
-from ..ops.context import Meta
+from ..core.device import Device, Loans, Runner
+from ..core.storage import Layout, Meta, Storage
+from ..lowering import rules
+from ..lowering.call import Call, Signature, substitute
+from ..lowering.lowered import Lowered
+from ..lowering.metadata import Description, describe
 from ..ops.registry import Unsupported, bind
-from ..backends.drivers import synchronize_devices
 from . import host, transfer, views
 from .composite import CompositePlan, Dispatch
-from .jobs import Job, KernelPlan
+from .jobs import Job, Origin
 from .queue import queue
-from .scan import Foreign, Staged, backend_of, call_of, scan, sharing
-from .wrapper import DeviceTensor, Layout, Storage, new_tensor
+from .scan import Foreign, Invocation, first_device
+from .wrapper import DeviceTensor, new_tensor
 
 _MAX_PLANS = 8192
 
-plans: dict[tuple, Any] = {}
+
+class Plan(Protocol):
+    """How all the calls with one key run."""
+
+    def run(self, invocation: Invocation) -> Any:
+        """What the op returns. Raises `Unsupported` only before it has changed anything."""
 
 
-class _Fallback(NamedTuple):
+class FallbackPlan(NamedTuple):
     reason: str
 
+    def run(self, invocation: Invocation) -> Any:
+        raise Unsupported(self.reason)
 
-class _Resize(NamedTuple):
-    """The `out=` tensors must first take these shapes."""
+
+class ResizePlan(NamedTuple):
+    """The `out=` tensors take the layouts `targets`, and then the call starts again."""
 
     targets: list[Meta]
+    planner: "Planner"
+
+    def run(self, invocation: Invocation) -> Any:
+        signature, args, kwargs = invocation.signature, invocation.args, invocation.kwargs
+        for tensor, meta in zip(signature.arguments(signature.targets, args, kwargs), self.targets):
+            if isinstance(tensor, DeviceTensor):
+                views.relayout(tensor, Layout.of(tensor._view.layout.device, meta))
+            else:
+                tensor.resize_(meta.shape).as_strided_(meta.shape, meta.strides)
+        return self.planner.run(signature, args, kwargs, invocation.device)
 
 
-def _make_plan(call: Call, numbers: list[Any], args: Sequence[Any], kwargs: dict[str, Any], dispatch: Dispatch) -> Any:
-    signature = call.signature
-    positional, named = bind(signature.op, signature.form, args, kwargs)
-    call.rule = next((r for r in signature.rules if r.when is None or r.when(*positional, **named)), None)
-    if call.rule is None:
-        return _Fallback("it has no rule for these arguments" if signature.rules else "it has no rule")
-    if call.rule.composite and any(operand.layout.dtype.is_complex for operand in call.operands):
-        return _Fallback("kernels do not compute in complex numbers")
-    if call.rule.data_dependent:
-        return CompositePlan(call, None, dispatch)
+class KernelPlan:
+    """The call runs a program. `layouts` are those of its new results."""
 
-    def rehearse() -> Any:
-        queue.finish()
-        return host.rehearse(signature, args, kwargs)
+    def __init__(self, lowered: Lowered, description: Description) -> None:
+        self.lowered, self.call, self.structure = lowered, lowered.call, description.results
+        self.layouts = [Layout.of(self.call.device, meta) for meta in lowered.outputs.fresh]
+        self.has_run = False
+        self._runner: Runner | None = None
 
-    description = describe(call, numbers, rehearse)
-    if any(call.operands[i].layout.meta != m for i, m in zip(call.slots(signature.targets), description.targets)):
-        return _Resize(description.targets)
-    if call.rule.composite:
-        return CompositePlan(call, description, dispatch)
-    try:
-        return KernelPlan(call, description)
-    except Unsupported as reason:
-        return _Fallback(str(reason))
+    @property
+    def runner(self) -> Runner:
+        if self._runner is None:
+            with locks.core:
+                self._runner = self._runner or self.call.device.load(self.lowered.program())
+        return self._runner
 
+    def run(self, invocation: Invocation) -> Any:
+        outputs = [Storage(layout.nbytes) for layout in self.layouts]
+        origin = Origin.now()
+        job = Job(self, invocation.storages + outputs, (*invocation.offsets, *invocation.numbers), origin)
+        # A guard's error is raised at the call.
+        now = self.lowered.has_checks or (self.has_run and not origin.thread.fuse and not queue.busy)
+        if invocation.plain:
+            self._run_with_plain_operands(job, invocation, now)
+        elif now:
+            queue.run_now(job)
+        else:
+            queue.submit(job)
+        return self._returned(outputs, invocation)
 
-def _remember(key: tuple, plan: Any) -> None:
-    if len(plans) >= _MAX_PLANS:
-        for old in list(plans)[: _MAX_PLANS // 4]:
-            plans.pop(old, None)
-    plans[key] = plan
-
-
-def fall_back(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any, reason: str) -> Any:
-    queue.finish()
-    return host.fall_back(signature, backend_of((args, kwargs), backend), args, kwargs, reason, settings().strict)
-
-
-def planned_handler(dispatch: Dispatch) -> Any:
-    default_dtype = torch.get_default_dtype
-
-    def run(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any = None) -> Any:
-        parts: list[Any] = [signature, default_dtype(), backend]
-        storages: list[Storage] = []
-        values: list[Any] = []
-        numbers: list[Any] = []
-        try:
-            plain = scan(args, signature.dynamic_positions, parts, storages, values, numbers)
-            if kwargs:
-                parts += kwargs
-                plain |= scan(kwargs.values(), map(signature.dynamic.get, kwargs), parts, storages, values, numbers)
-        except Foreign as error:
-            return fall_back(signature, args, kwargs, backend, str(error))
-        count = len(storages)
-        if count > 1 and (storages[0] is storages[1] if count == 2 else len(set(storages)) < count):
-            parts += sharing(storages, values)
-        key = tuple(parts)
-        plan = plans.get(key)
-        if plan is None:
-            call = call_of(signature, args, kwargs, backend, sharing(storages, values))
-            plan = _make_plan(call, numbers, args, kwargs, dispatch)
-            _remember(key, plan)
-        if type(plan) is not KernelPlan:
-            return run_other(plan, signature, args, kwargs, backend)
-        if plain and plan.written and _plain_operands_overlap(storages, plan.written):
+    def _run_with_plain_operands(self, job: Job, invocation: Invocation, now: bool) -> None:
+        """Their owner may change them as soon as the call returns, so those of a deferred job are copied."""
+        plain, device = invocation.plain, self.call.device
+        written = self.lowered.written.intersection(plain)
+        if any(host.overlap(plain[slot], other) for slot in written for other in plain.values()):
             queue.finish()
-            host.rehearse(signature, args, kwargs)  # PyTorch refuses some such calls, and a plan cannot see them.
-        for layout in plan.layouts:
-            storages.append(Storage(layout.nbytes))
-        options = settings()
-        if plain or options.fuse or queue.busy or not plan.direct:
-            _submit(Job(plan, storages, (*values, *numbers), options.strict), options.fuse, plain)
-        else:
-            try:
-                plan.program.run(storages, (*values, *numbers))
-            except CompileError as failure:
-                Job(plan, storages, (*values, *numbers), options.strict).recover(failure)
-        return new_tensor(storages[count], layout) if plan.single else plan.returned(storages[count:], args, kwargs)
+            # PyTorch refuses some such calls, and a plan cannot see them.
+            host.rehearse(invocation.signature, invocation.args, invocation.kwargs)
+        with internals.unobserved(), Loans(device) as loans:
+            if now or written:
+                queue.clear_way(job)
+            for slot, tensor in plain.items():
+                storage, flat = job.storages[slot], transfer.flat_span(tensor)
+                queue.make_room(flat.nbytes)
+                storage.nbytes = flat.nbytes
+                storage.data = loans.array(flat) if now and not written else device.upload(flat)
+            queue.run_now(job) if now or written else queue.submit(job)
+            for slot in written:
+                tensor, storage = plain[slot], job.storages[slot]
+                data = transfer.read_bytes(device, storage, 0, storage.nbytes).view(tensor.dtype)
+                # Only the tensor's own elements: the gaps between them may belong to another target.
+                shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride())]
+                tensor.as_strided(shape, tensor.stride()).copy_(data.as_strided(shape, tensor.stride()))
 
-    def run_other(plan: Any, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any) -> Any:
-        if type(plan) is _Resize:
-            _resize(signature.arguments(signature.targets, args, kwargs), plan.targets)
-            return run(signature, args, kwargs, backend)
+    def _returned(self, outputs: Sequence[Storage], invocation: Invocation) -> Any:
+        signature = self.call.signature
+        if self.lowered.outputs.targets:
+            given = [invocation.kwargs[name] for name in signature.outs] or invocation.args[:1]
+            return None if not signature.returns else given[0] if signature.returns == 1 else tuple(given)
+        tensors = map(new_tensor, outputs, self.layouts)
+        return substitute(self.structure, lambda meta: None if meta is None else next(tensors))
+
+
+class Planner:
+    """The cache of plans. `dispatch` runs the ops that composites are made of."""
+
+    def __init__(self, dispatch: Dispatch) -> None:
+        self._dispatch = dispatch
+        self.plans: dict[tuple, Plan] = {}
+
+    def run(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None) -> Any:
         try:
-            if type(plan) is CompositePlan:
-                return plan.run(args, kwargs)
-            reason = plan.reason
-        except Unsupported as error:
+            invocation = Invocation(signature, args, kwargs, device)
+            key = tuple(invocation.key)
+            return (self.plans.get(key) or self._remember(key, invocation)).run(invocation)
+        except (Foreign, Unsupported) as error:
             reason = str(error)
-        return fall_back(signature, args, kwargs, backend, reason)
+        return fall_back(signature, args, kwargs, device, reason)
 
-    return run
+    def _remember(self, key: tuple, invocation: Invocation) -> Plan:
+        with locks.core:
+            plan = self.plans.get(key) or self._make(invocation.call(), invocation)
+            if len(self.plans) >= _MAX_PLANS:
+                for old in list(self.plans)[: _MAX_PLANS // 4]:
+                    del self.plans[old]
+            self.plans[key] = plan
+        return plan
 
+    def _make(self, call: Call, invocation: Invocation) -> Plan:
+        signature, args, kwargs = call.signature, invocation.args, invocation.kwargs
+        positional, named = bind(signature.op, signature.form, args, kwargs)
+        call.rule = next((r for r in signature.rules if r.when is None or r.when(*positional, **named)), None)
+        if call.rule is None:
+            return FallbackPlan("it has no rule for these arguments" if signature.rules else "it has no rule")
+        if call.rule.composite and any(operand.layout.dtype.is_complex for operand in call.operands):
+            return FallbackPlan("kernels do not compute in complex numbers")
+        if call.rule.data_dependent:
+            return CompositePlan(call, None, self._dispatch)
 
-def _plain_operands_overlap(storages: list[Storage], written: set[int]) -> bool:
-    staged = {slot: storage.tensor for slot, storage in enumerate(storages) if type(storage) is Staged}
-    return any(host.overlap(staged[slot], other) for slot in written.intersection(staged) for other in staged.values())
+        def rehearse() -> Any:
+            queue.finish()
+            return host.rehearse(signature, args, kwargs)
 
-
-def _resize(targets: list[torch.Tensor], metas: list[Meta]) -> None:
-    for tensor, meta in zip(targets, metas):
-        if isinstance(tensor, DeviceTensor):
-            views.relayout(tensor, Layout.of(tensor._state[1].backend, meta))
-        else:
-            tensor.resize_(meta.shape).as_strided_(meta.shape, meta.strides)
-
-
-def _submit(job: Job, fuse: bool, plain: bool) -> None:
-    """Queues a job, unless it must run now: to raise a guard's error, or to write to a plain tensor.
-
-    Plain operands of a queued job are copied, since their owner may change them.
-    """
-    plan, backend = job.plan, job.plan.call.backend
-    if not plain:
-        _run_now(job) if plan.has_checks else queue.submit(job, fuse)
-        return
-    staged = {slot: storage.tensor for slot, storage in enumerate(job.storages) if type(storage) is Staged}
-    written = plan.written.intersection(staged)
-    now = bool(written) or plan.has_checks or (plan.direct and not fuse and not queue.busy)
-    with internals.unobserved():
-        for slot, tensor in staged.items():
-            flat = transfer.flat_span(tensor)
-            job.storages[slot].nbytes = flat.nbytes
-            job.storages[slot].data = transfer.upload(backend, flat, borrow=now and not written)
-        _run_now(job) if now else queue.submit(job, fuse)
-        # A borrowed tensor is its owner's again on return, so nothing may still be reading it.
-        if now and any(tensor.nbytes >= transfer.BORROW_BYTES for tensor in staged.values()):
-            synchronize_devices()
-        for slot in written:
-            tensor, storage = staged[slot], job.storages[slot]
-            data = transfer.read_bytes(backend, storage, 0, storage.nbytes).view(tensor.dtype)
-            # Only the tensor's own elements: the gaps between them may belong to another target.
-            shape = [size if stride else min(size, 1) for size, stride in zip(tensor.shape, tensor.stride())]
-            tensor.as_strided(shape, tensor.stride()).copy_(data.as_strided(shape, tensor.stride()))
+        description = describe(call, invocation.numbers, rehearse)
+        if any(call.operands[i].layout.meta != m for i, m in zip(call.slots(signature.targets), description.targets)):
+            return ResizePlan(description.targets, self)
+        if call.rule.composite:
+            return CompositePlan(call, description, self._dispatch)
+        try:
+            return KernelPlan(rules.lower(call, description), description)
+        except Unsupported as reason:
+            return FallbackPlan(str(reason))
 
 
-def _run_now(job: Job) -> None:
-    job.ready()
+def fall_back(
+    signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None, reason: str
+) -> Any:
     queue.finish()
-    job.run()
+    return host.fall_back(signature, first_device((args, kwargs), device), args, kwargs, reason, settings().strict)

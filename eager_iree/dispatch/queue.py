@@ -1,105 +1,140 @@
 """Work that waits: for its kernels to be compiled, or, with `fuse`, for ops to fuse with.
 
-There is one queue, in program order. Whatever reads or writes device memory from the host finishes it
-first.
+There is one queue, in program order. Whatever reads or writes device memory from the host finishes it first.
+Any thread may run any work, but an error is raised only on the thread that made the call.
 """
 
 import collections
 import contextlib
-import os
-import threading
 from collections.abc import Sequence
 from typing import Protocol
 
-from .. import interrupts
+from .. import interrupts, locks
 from ..compat import torch as internals
-from .fusion import Region
-from .jobs import Job
-from .wrapper import Poison, Storage
+from ..config import settings
+from ..core.storage import Poison, Storage
+from .fusion import OpenRegion
+from .jobs import Job, Origin
 
-# How far a cold run goes ahead of its compiles.
+# How far a cold run goes ahead of its compiles: in ops, and in the bytes that are uploaded meanwhile.
 _MAX_BACKLOG = 4096
+_MAX_UPLOADED_BYTES = 64 << 20
 # Without `fuse`, an op with a result this large does not wait: if it cannot fit, the call itself raises.
 _LARGE_BYTES = 1 << 30
 
 
 class Work(Protocol):
     @property
+    def origin(self) -> Origin: ...
+
+    @property
     def outputs(self) -> list[Storage]: ...
 
     def ready(self) -> bool: ...
+
+    def wait(self) -> None: ...
 
     def run(self) -> Sequence["Work"] | None:
         """May return smaller pieces of work to be run instead."""
 
 
 class Queue:
+    """Its callers hold signal handlers back. Handlers run only while it waits for a compiler, between two works."""
+
     def __init__(self) -> None:
         self._backlog: collections.deque[Work] = collections.deque()
-        self._region: Region | None = None
-        self.busy = False
-        self._renew_lock()
-        os.register_at_fork(before=self._hold, after_in_parent=self._release, after_in_child=self._renew_lock)
+        self._region = OpenRegion()
+        self._uploaded = 0
 
-    def _renew_lock(self) -> None:
-        self._lock = threading.RLock()
+    @property
+    def busy(self) -> bool:
+        return bool(self._region or self._backlog)  # In this order, since work moves from one to the other.
 
-    def _hold(self) -> None:
-        self._lock.acquire()
-
-    def _release(self) -> None:
-        self._lock.release()
-
-    def submit(self, job: Job, fuse: bool) -> None:
-        with self._lock:
-            self.busy = True
-            keep = _MAX_BACKLOG if fuse or sum(storage.nbytes for storage in job.outputs) < _LARGE_BYTES else 0
-            fuse = fuse and job.plan.fusable
-            if self._region is not None and not (fuse and self._region.add(job)):
+    def submit(self, job: Job) -> None:
+        fuse = job.origin.thread.fuse
+        keep = _MAX_BACKLOG if fuse or sum(storage.nbytes for storage in job.outputs) < _LARGE_BYTES else 0
+        fuse = fuse and job.plan.lowered.fusable
+        if not fuse:
+            job.ready()
+        with locks.core:
+            while not (fuse and self._region.add(job)):
+                if not self._region:
+                    self._backlog.append(job)
+                    break
                 self._close_region()
-            if not fuse:
-                job.ready()
-                self._backlog.append(job)
-            elif self._region is None:
-                self._region = Region(job)
-            if self._backlog:
-                self._advance(keep)
+        self._advance(keep)
+
+    def clear_way(self, job: Job) -> None:
+        """Finishes all earlier work, and the job's own compiles."""
+        while True:
+            ready = job.ready()
+            self.finish()
+            if ready:
+                return
+            job.wait()
+
+    def run_now(self, job: Job) -> None:
+        self.clear_way(job)
+        interrupts.atomically(job.run)
+
+    def make_room(self, nbytes: int) -> None:
+        """Comes before an upload, whose memory waiting work may keep alive."""
+        if self._uploaded > _MAX_UPLOADED_BYTES:
+            self.finish()
+        self._uploaded = self._uploaded + nbytes if self.busy else 0
 
     def finish(self) -> None:
-        if self.busy:
-            with self._lock, contextlib.nullcontext() if internals.is_unobserved() else internals.unobserved():
-                self._close_region()
+        if not self.busy:
+            self._raise_own_error()
+            return
+        with contextlib.nullcontext() if internals.is_unobserved() else internals.unobserved():
+            while self.busy:
+                with locks.core:
+                    self._close_region()
                 self._advance(0)
 
     def _close_region(self) -> None:
-        if (region := self._region) is not None:
-            region.close()
-            self._region = None
-            self._backlog.append(region)
-            region.ready()
+        if self._region:
+            self._region.close(into=self._backlog.append).ready()
 
     def _advance(self, keep: int) -> None:
-        """Runs what is ready, and waits for the rest until only `keep` items are left."""
-        backlog, first_error = self._backlog, None
-        held = interrupts.hold()
+        """Runs what is ready, and waits for the rest until only `keep` works are left."""
+        while self._backlog:
+            with locks.core:
+                while self._backlog and (first := self._backlog[0]).ready():
+                    # A backend's `compile` is interruptible, and a handler may have run the work meanwhile.
+                    if self._backlog and self._backlog[0] is first:
+                        interrupts.atomically(self._run_first)
+                if len(self._backlog) <= keep:
+                    break
+            first.wait()
+        self._raise_own_error()
+
+    def _run_first(self) -> None:
+        """The work stays queued while it runs, so that other threads find the queue busy."""
+        work, pieces = self._backlog[0], None
         try:
-            while backlog and (len(backlog) > keep or backlog[0].ready()):
-                interrupts.deliver()
-                try:
-                    pieces = backlog[0].run()
-                except Exception as error:  # Raised below, and again by whatever uses these results.
-                    for storage in backlog[0].outputs:
-                        storage.data = Poison(error)
-                    first_error, pieces = first_error or error, None
-                backlog.popleft()
-                if pieces:
-                    backlog.extendleft(reversed(pieces))
-            self.busy = bool(backlog) or self._region is not None
-        finally:
-            if held:
-                interrupts.release()
-        if first_error is not None:
-            raise first_error
+            with work.origin.restored():
+                pieces = work.run()
+        except Exception as error:  # Its own thread raises it, and so does whatever uses these results.
+            for storage in work.outputs:
+                storage.data = Poison(error)
+            work.origin.thread.error = work.origin.thread.error or error
+        if pieces:
+            self._backlog.rotate(-1)
+            self._backlog.extendleft(reversed(pieces))
+            self._backlog.pop()
+        else:
+            self._backlog.popleft()
+        if not self._backlog:
+            self._uploaded = 0
+
+    @staticmethod
+    def _raise_own_error() -> None:
+        thread = settings()
+        if (error := thread.error) is not None:
+            thread.error = None
+            raise error
 
 
 queue = Queue()

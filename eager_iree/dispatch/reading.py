@@ -1,15 +1,26 @@
-"""Reads a tensor's values, once the work that they wait for is done."""
+"""Reads and makes device tensors from the host, in their turn among the work that waits."""
 
 import torch
 
+from .. import interrupts
 from ..compat import torch as internals
-from . import host
+from ..core.device import Device
+from . import host, transfer
 from .queue import queue
 from .wrapper import DeviceTensor
 
 
+@interrupts.held
 def to_host(tensor: DeviceTensor) -> torch.Tensor:
     """A plain tensor with the same values and strides."""
     queue.finish()
     with internals.unobserved():
         return host.Mirror(tensor).on_host(tensor)
+
+
+@interrupts.held
+def from_host(device: Device, tensor: torch.Tensor) -> DeviceTensor:
+    """A device tensor with a plain tensor's values and strides."""
+    queue.make_room(tensor.nbytes)
+    with internals.unobserved():
+        return transfer.to_device(device, tensor)

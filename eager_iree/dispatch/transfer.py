@@ -1,16 +1,11 @@
-"""Moves storages between the host and a backend, and counts the bytes. It never waits for the queue."""
-
-from typing import Any
+"""Moves storages between the host and a device. It never waits for the queue."""
 
 import torch
 
-from ..backends.base import TorchMLIREagerBackend
 from ..core import strides as st
-from ..counters import counters
-from .wrapper import DeviceTensor, Layout, Poison, Storage, new_tensor
-
-# Below this size a copy is as quick as borrowing.
-BORROW_BYTES = 1 << 14
+from ..core.device import Device
+from ..core.storage import Layout, Storage, note_write, usable
+from .wrapper import DeviceTensor, new_tensor
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -29,59 +24,23 @@ def flat_span(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(window)
 
 
-def upload(backend: TorchMLIREagerBackend, flat: torch.Tensor, borrow: bool = False) -> Any:
-    """With `borrow`, the array may share the tensor's memory, and must be used at once."""
-    array = backend._borrow(flat) if borrow and flat.nbytes >= BORROW_BYTES else None
-    if array is None:
-        counters.bytes_to_device += flat.nbytes
-        array = backend.transfer_from_torch_to_device(flat)
-    return array
-
-
-def to_device(backend: TorchMLIREagerBackend, tensor: torch.Tensor) -> DeviceTensor:
+def to_device(device: Device, tensor: torch.Tensor) -> DeviceTensor:
     """A device tensor with a plain tensor's values and strides."""
     flat = flat_span(tensor)
-    return new_tensor(Storage(flat.nbytes, upload(backend, flat)), Layout.like(backend, tensor))
+    return new_tensor(Storage(flat.nbytes, device.upload(flat)), Layout.like(device, tensor))
 
 
-def data_of(storage: Storage) -> Any:
-    if isinstance(storage.data, Poison):
-        raise storage.data.error
-    return storage.data
-
-
-def _bytes(backend: TorchMLIREagerBackend, array: Any) -> torch.Tensor:
-    values = backend.transfer_from_device_to_torch(array)
-    counters.bytes_to_host += values.nbytes
-    return values.contiguous().as_strided((values.numel(),), (1,)).view(torch.uint8)
-
-
-def read_bytes(backend: TorchMLIREagerBackend, storage: Storage, start: int, stop: int) -> torch.Tensor:
+def read_bytes(device: Device, storage: Storage, start: int, stop: int) -> torch.Tensor:
     """A uint8 tensor that owns a copy of this range of a storage."""
     if stop <= start:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
-    part = backend._view(data_of(storage), (stop - start,), torch.uint8, start)
-    return _bytes(backend, storage.data)[start:stop].clone() if part is None else _bytes(backend, part)
+    return device.download(usable(storage.data), start, stop)
 
 
-def is_set(backend: TorchMLIREagerBackend, flag: Storage) -> bool:
-    """Whether the int32 that a storage starts with is not zero."""
-    data = backend._read_bytes(flag.data, 4)
-    if data is None:
-        return bool(read_bytes(backend, flag, 0, 4).any())
-    counters.bytes_to_host += len(data)
-    return any(data)
-
-
-def write_bytes(backend: TorchMLIREagerBackend, storage: Storage, start: int, data: torch.Tensor) -> None:
-    if not len(data):
-        return
-    target = backend._view(data_of(storage), (len(data),), torch.uint8, start)
-    if target is None:
-        target, whole = storage.data, _bytes(backend, storage.data)
-        whole[start : start + len(data)] = data
-        data = whole.view(backend.get_torch_metadata(target, {}).dtype)
-    backend.copy_into(target, upload(backend, data, borrow=True))
+def write_bytes(device: Device, storage: Storage, start: int, data: torch.Tensor) -> None:
+    if len(data):
+        note_write(storage)
+        device.overwrite(usable(storage.data), start, data)
 
 
 def view_bytes(data: torch.Tensor, layout: Layout, start: int = 0) -> torch.Tensor:

@@ -11,6 +11,7 @@ import torch
 
 from ..core import dtypes
 from ..core import strides as st
+from ..core.program import Patch
 from ..core.spec import Access, Binding, Kind, Node, Number, Spec, Step, Store
 from .nodes import Argument, Buffer, Place, Value
 from .schedule import Kernel
@@ -21,15 +22,13 @@ Groups = list[list[int]]
 _NARROW_WINDOW = 8
 
 
-class Launch(NamedTuple):
-    """`offsets` (position, operand slot) and `arguments` (position, argument slot, dtype) name the
-    scalars that each call completes."""
+class SizedSpec(NamedTuple):
+    """A launch, before its buffers have slots."""
 
     spec: Spec
     buffers: list[Buffer]
     scalars: list[Number]
-    offsets: list[tuple[int, int]]
-    arguments: list[tuple[int, int, torch.dtype]]
+    patches: list[Patch]
 
 
 class _Loops(NamedTuple):
@@ -38,7 +37,7 @@ class _Loops(NamedTuple):
     lane: list[int] | None
 
 
-def lower(kernel: Kernel) -> Launch:
+def lower(kernel: Kernel) -> SizedSpec:
     product = next((node.attr for node in kernel.nodes if node.op == "matmul"), None)
     rank = len(kernel.domain)
     shape = kernel.domain + (product.depth if product else ())
@@ -151,7 +150,7 @@ class _Builder:
         self.loops = loops
         self.dims = [group for groups in loops.groups for group in groups]
         self.scalars: list[Number] = [math.prod(shape[dim] for dim in group) for group in self.dims]
-        self.offsets: list[tuple[int, int]] = []
+        self.patches: list[Patch] = []
         self.values: list[tuple[Argument | Number, torch.dtype]] = []
         self.bindings: dict[tuple[Buffer, torch.dtype], bool] = {}
         self.accesses: list[Access] = []
@@ -168,7 +167,7 @@ class _Builder:
 
     def access(self, place: Place, step: Step | None = None) -> int:
         if place.buffer is not None and place.buffer.slot is not None:
-            self.offsets.append((len(self.scalars), place.buffer.slot))
+            self.patches.append(Patch(len(self.scalars), place.buffer.slot))
         strides = [place.strides[group[-1]] if group else 0 for group in self.dims]
         self.scalars += [place.offset, *strides]
         if self.loops.kind == "attention":
@@ -226,11 +225,10 @@ class _Builder:
             number = self.node(value.attr if op in ("reduce", "scan") else op, dtype, ids)
         self.ids[value] = number
 
-    def finish(self) -> Launch:
-        arguments = []
+    def finish(self) -> SizedSpec:
         for value, dtype in self.values:
             if isinstance(value, Argument):
-                arguments.append((len(self.scalars), value.slot, dtype))
+                self.patches.append(Patch(len(self.scalars), value.slot, dtype))
             self.scalars.append(0 if isinstance(value, Argument) else value)
         spec = Spec(
             self.loops.kind,
@@ -240,4 +238,4 @@ class _Builder:
             tuple(self.nodes),
             tuple(self.stores),
         )
-        return Launch(spec, [buffer for buffer, _ in self.bindings], self.scalars, self.offsets, arguments)
+        return SizedSpec(spec, [buffer for buffer, _ in self.bindings], self.scalars, self.patches)

@@ -1,4 +1,4 @@
-"""What the dispatcher knows of an op, and of one call of it apart from its values."""
+"""What is known of an op, and of one call of it apart from its values."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..backends.base import TorchMLIREagerBackend
+import torch
+
 from ..compat import torch as internals
 from ..compat.torch import Op
-from ..dispatch.wrapper import Layout
+from ..core.device import Device
+from ..core.storage import Layout
 from ..ops.registry import Rule, rules_for
 
 # These update their running statistics without saying so in their schema.
@@ -18,9 +20,10 @@ _HIDDEN_WRITES["batch_norm_update_stats"] = ("running_mean", "running_var")
 
 
 class Signature:
-    """`targets` name the arguments that take the op's results; `written`, all that it may change."""
+    """What an op's schema and rules say of all its calls.
 
-    handler: Callable[..., Any]
+    `targets` name the arguments that take its results; `written`, all that it may change.
+    """
 
     def __init__(self, op: Op) -> None:
         self.op, self.name = op, str(op)
@@ -82,12 +85,27 @@ def flatten(value: Any) -> list[Any]:
     return leaves
 
 
+class Ambient(NamedTuple):
+    """PyTorch's global settings that a call's results or errors depend on."""
+
+    default_dtype: torch.dtype
+    deterministic: bool
+    only_warns: bool
+    fills_new_memory: bool
+    uses_onednn: bool
+
+    @classmethod
+    def now(cls) -> Ambient:
+        return cls._make(internals.ambient_settings())
+
+
 @dataclasses.dataclass(eq=False)
 class Call:
     """A call with slots in place of its tensors and of the numbers that change from call to call."""
 
     signature: Signature
-    backend: TorchMLIREagerBackend
+    device: Device
+    ambient: Ambient
     args: tuple
     kwargs: dict[str, Any]
     operands: list[Operand]

@@ -24,8 +24,7 @@ import torch
 
 from ..compat import torch as internals
 from ..core import strides as st
-from ..dispatch.wrapper import meta_of
-from ..ops.context import Meta
+from ..core.storage import Meta, meta_of
 from ..ops.registry import bind
 from .call import Call, flatten, substitute
 

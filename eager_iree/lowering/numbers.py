@@ -18,7 +18,9 @@ BOUNDARIES: list[Number] = sorted({sign * limit for limit in (*_LIMITS, math.inf
 
 
 def number_class(value: Number) -> tuple[type, int]:
-    """Its type, and the boundary that it is or the two that it lies between. NaN has a class of its own."""
+    """Its type, and the boundary that it is or the two that it lies between. NaN and -0.0 have their own."""
     if value != value:
         return float, -1
+    if value == 0 and math.copysign(1, value) < 0:
+        return float, -2
     return type(value), bisect.bisect_left(BOUNDARIES, value) + bisect.bisect_right(BOUNDARIES, value)

@@ -8,21 +8,22 @@ from typing import NamedTuple
 import torch
 
 from ..core import strides as st
-from ..dispatch.jobs import KernelPlan
+from ..core.program import Program
+from ..core.storage import Meta
 from ..graph.expr import Expr
 from ..graph.nodes import Buffer, walk
-from ..ops.context import Meta
-from ..runtime.runner import Program
-from . import rules as trace
+from . import rules
+from .assembly import assemble
+from .lowered import Lowered
 
 # A value of more nodes than this is stored rather than computed again for each element it is broadcast to.
 _CHEAP_NODES = 8
 
 
-class Step(NamedTuple):
-    """One op. `places` has a slot and an offset for each operand; its results take the next free slots."""
+class Member(NamedTuple):
+    """One op of a region. `places` has a slot and an offset for each operand; its results take the next free slots."""
 
-    plan: KernelPlan
+    lowered: Lowered
     places: tuple[tuple[int, int], ...]
 
 
@@ -33,9 +34,9 @@ class Fused(NamedTuple):
     slots: list[int]
 
 
-def trace_region(steps: list[Step], inputs: list[int], live: list[int]) -> Fused:
+def lower_region(members: list[Member], inputs: list[int], live: list[int]) -> Fused:
     """`inputs` are the slots that exist beforehand, and `live` the results that must be stored."""
-    return _Tracer(steps, inputs, live).fuse()
+    return _Tracer(members, inputs, live).fuse()
 
 
 class _Held(NamedTuple):
@@ -50,64 +51,64 @@ class _Held(NamedTuple):
 class _Tracer:
     """Traces a region's rules into one graph, passing each op the expressions of its operands."""
 
-    def __init__(self, steps: list[Step], inputs: list[int], live: list[int]) -> None:
-        self._steps, self._inputs, self._live = steps, inputs, live
+    def __init__(self, members: list[Member], inputs: list[int], live: list[int]) -> None:
+        self._members, self._inputs, self._live = members, inputs, live
         self._buffers: dict[int, Buffer] = {}
         self._held: dict[int, _Held] = {}
         self._uses: dict[int, int] = {}
         self._reduces_later = False
-        for step in steps:
-            for (slot, _), operand in zip(step.places, step.plan.call.operands):
+        for member in members:
+            for (slot, _), operand in zip(member.places, member.lowered.call.operands):
                 if slot in inputs and slot not in self._buffers:
                     self._buffers[slot] = Buffer(0, operand.layout.dtype, inputs.index(slot))
-            for slot in {slot for slot, _ in step.places}:
+            for slot in {slot for slot, _ in member.places}:
                 self._uses[slot] = self._uses.get(slot, 0) + 1
 
     def fuse(self) -> Fused:
         first_number, free = len(self._inputs), (slot for slot in range(1 << 30) if slot not in self._inputs)
-        for number, (plan, places) in enumerate(self._steps):
-            self._reduces_later = not all(_is_pointwise(step.plan) for step in self._steps[number:])
-            operands = self._operands(plan, places)
-            values, _ = trace.apply_rule(plan.call, operands, first_number, plan.results)
-            first_number += len(plan.call.number_kinds)
-            targets = iter(plan.targets)
-            for value, meta in zip(values, plan.results):
+        for number, (lowered, places) in enumerate(self._members):
+            self._reduces_later = not all(_is_pointwise(member.lowered) for member in self._members[number:])
+            operands = self._operands(lowered, places)
+            values, _ = rules.apply_rule(lowered.call, operands, first_number, lowered.outputs.results)
+            first_number += len(lowered.call.number_kinds)
+            targets = iter(lowered.outputs.targets)
+            for value, meta in zip(values, lowered.outputs.results):
                 if meta is not None:
-                    self._hold(*(places[next(targets)] if plan.targets else (next(free), 0)), meta, value)
+                    self._hold(*(places[next(targets)] if lowered.outputs.targets else (next(free), 0)), meta, value)
         results: list[Buffer] = []
         for slot in self._live:
-            results.append(trace.store_fresh(self._held[slot].value, self._held[slot].meta, results))
+            results.append(rules.store_fresh(self._held[slot].value, self._held[slot].meta, results))
         for slot, buffer in self._buffers.items():
             if slot in self._held:
                 held = self._held[slot]
-                trace.store(held.value, trace.load(buffer, held.meta, held.offset))
-        name = " + ".join(dict.fromkeys(step.plan.call.signature.name for step in self._steps))
+                rules.store(held.value, rules.load(buffer, held.meta, held.offset))
+        name = " + ".join(dict.fromkeys(member.lowered.call.signature.name for member in self._members))
         buffers = [self._buffers[slot] for slot in self._inputs]
-        return Fused(Program(self._steps[0].plan.call.backend, name, buffers, results, []), self._inputs + self._live)
+        return Fused(assemble(name, buffers, results, []), self._inputs + self._live)
 
-    def _operands(self, plan: KernelPlan, places: tuple[tuple[int, int], ...]) -> list[Expr]:
+    def _operands(self, lowered: Lowered, places: tuple[tuple[int, int], ...]) -> list[Expr]:
         """An elementwise op runs in the shape of a pending operand, if that splits its dimensions further."""
-        keys = [(place, operand.layout.meta) for place, operand in zip(places, plan.call.operands)]
-        finer = self._finer_shape(plan, keys)
+        keys = [(place, operand.layout.meta) for place, operand in zip(places, lowered.call.operands)]
+        finer = self._finer_shape(lowered, keys)
         reads: dict[tuple, Expr] = {}
         for place, meta in keys:
             if (place, meta) not in reads:
                 seen = meta
                 if finer is not None and meta.shape:
-                    strides = st.pad(st.significant(meta.shape, meta.strides), len(plan.shape))
-                    seen = Meta(finer, st.reshaped(plan.shape, strides, finer) or (), meta.dtype)
-                reads[place, meta] = self._read(*place, seen, plan.shape)
+                    strides = st.pad(st.significant(meta.shape, meta.strides), len(lowered.outputs.shape))
+                    seen = Meta(finer, st.reshaped(lowered.outputs.shape, strides, finer) or (), meta.dtype)
+                reads[place, meta] = self._read(*place, seen, lowered.outputs.shape)
         return [reads[key] for key in keys]
 
-    def _finer_shape(self, plan: KernelPlan, keys: list[tuple[tuple[int, int], Meta]]) -> st.Shape | None:
-        if not _is_pointwise(plan) or len(plan.results) != 1 or 0 in plan.shape:
+    def _finer_shape(self, lowered: Lowered, keys: list[tuple[tuple[int, int], Meta]]) -> st.Shape | None:
+        if not _is_pointwise(lowered) or len(lowered.outputs.results) != 1 or 0 in lowered.outputs.shape:
             return None
         for (slot, offset), meta in keys:
             held = self._held.get(slot)
-            if held is not None and (held.meta, held.offset) == (meta, offset) and meta.shape == plan.shape:
+            if held is not None and (held.meta, held.offset) == (meta, offset) and meta.shape == lowered.outputs.shape:
                 shape = held.value.shape
-                splits = set(_boundaries(plan.shape)) <= set(_boundaries(shape))
-                if shape and shape != plan.shape and splits and held.value.op != "load":
+                splits = set(_boundaries(lowered.outputs.shape)) <= set(_boundaries(shape))
+                if shape and shape != lowered.outputs.shape and splits and held.value.op != "load":
                     return shape
         return None
 
@@ -115,7 +116,7 @@ class _Tracer:
         if value is None:
             if slot in self._inputs or slot in self._held:
                 return
-            value = trace.load(Buffer(st.span(meta.shape, meta.strides), meta.dtype), meta)
+            value = rules.load(Buffer(st.span(meta.shape, meta.strides), meta.dtype), meta)
         strides = meta.strides
         if value.shape != meta.shape and value.numel() == math.prod(meta.shape):
             found = st.reshaped(meta.shape, meta.strides, value.shape)
@@ -127,7 +128,7 @@ class _Tracer:
     def _read(self, slot: int, offset: int, meta: Meta, consumer_shape: st.Shape) -> Expr:
         held = self._held.get(slot)
         if held is None:
-            return trace.load(self._buffers[slot], meta, offset)
+            return rules.load(self._buffers[slot], meta, offset)
         value = held.value
         same = offset == held.offset and meta in (held.meta, Meta(value.shape, held.strides, value.dtype))
         if 0 in meta.shape:
@@ -135,7 +136,7 @@ class _Tracer:
         if not st.is_dense(held.meta.shape, held.meta.strides) or meta.dtype != value.dtype:
             if same:
                 return value.reshape(*meta.shape)
-            return trace.load(trace.store_fresh(value, held.meta, []), meta, offset)
+            return rules.load(rules.store_fresh(value, held.meta, []), meta, offset)
         shared = slot in self._live or slot in self._inputs or self._uses[slot] > 1
         repeated = (
             math.prod(consumer_shape) > value.numel() and value.anchor is None and len(walk([value])) > _CHEAP_NODES
@@ -149,8 +150,8 @@ class _Tracer:
         return value.as_strided(meta.shape, meta.strides, offset - held.offset, held.strides)
 
 
-def _is_pointwise(plan: KernelPlan) -> bool:
-    return torch.Tag.pointwise in plan.call.signature.op.tags
+def _is_pointwise(lowered: Lowered) -> bool:
+    return torch.Tag.pointwise in lowered.call.signature.op.tags
 
 
 def _boundaries(shape: st.Shape) -> list[int]:

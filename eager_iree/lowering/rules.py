@@ -1,18 +1,55 @@
-"""Runs a call's rule on expressions, and stores what it returns."""
+"""The tuned lowering: runs a call's rule on expressions, and stores what it returns."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from ..compat import torch as internals
 from ..core import dtypes
 from ..core import strides as st
-from ..graph.expr import Expr
-from ..graph.nodes import Argument, Buffer, Place
+from ..core.storage import Meta
+from ..graph.expr import Expr, lift
+from ..graph.nodes import Argument, Buffer, Place, count_products
 from ..ops import context
-from ..ops.context import Meta
 from ..ops.registry import Unsupported, bind
+from .assembly import Checks, assemble
 from .call import Call, flatten
+from .lowered import Lowered, Outputs
+from .metadata import Description
 
-Checks = list[tuple[Expr, str]]
+_LEAVE_MEMORY_AS_FOUND = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
+
+
+def lower(call: Call, description: Description) -> Lowered:
+    """Raises `Unsupported` if the rule does."""
+    outputs = Outputs.of(call, description)
+    buffers = [Buffer(0, operand.layout.dtype, slot) for slot, operand in enumerate(call.operands)]
+    operands = [load(buffers[base], layout.meta, delta) for layout, base, delta in call.operands]
+    values, checks = apply_rule(call, operands, len(operands), outputs.results)
+    apart = len({call.operands[number].base for number in outputs.targets}) == len(outputs.targets)
+    fusable = apart and not checks and not any(buffer.writes for buffer in buffers)
+    fresh: list[Buffer] = []
+    for number, (value, meta) in enumerate(zip(values, outputs.results)):
+        if not outputs.targets and meta is not None:
+            fresh.append(store_fresh(value, meta, fresh))
+        elif value is not None:
+            store(value, operands[outputs.targets[number]])
+    products = count_products(fresh + buffers)
+    # Attention and appending to a cache gain nothing, and their shapes change with each generated token.
+    fusable &= products < 2 and not any(len({write.shape for write in buffer.writes}) > 1 for buffer in fresh)
+    written = frozenset(slot for slot, buffer in enumerate(buffers) if buffer.writes)
+    build = functools.partial(assemble, call.signature.name, buffers, fresh, checks)
+    return Lowered(call, outputs, build, written, bool(checks), fusable, leads=products > 0)
+
+
+def filler(dtype: torch.dtype) -> float:
+    """What PyTorch puts in new memory when algorithms must be deterministic."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return math.nan
+    return True if dtype is torch.bool else torch.iinfo(dtype).max
 
 
 def load(buffer: Buffer, meta: Meta, offset: int = 0) -> Expr:
@@ -35,8 +72,11 @@ def apply_rule(
     numbers = [Argument(first_number + i, kind) for i, kind in enumerate(call.number_kinds)]
     args, kwargs = bind(signature.op, signature.form, *call.fill(operands, numbers))
     in_place = args[0] if signature.targets and not signature.outs else None
-    with context.tracing(results, in_place, call.backend._has_attention_kernel()) as tracing:
+    tracing = context.Tracing(results, in_place, call.device.capabilities, call.ambient.default_dtype)
+    with context.tracing(tracing):
         returned = call.rule.function(*args, **kwargs)
+        if call.ambient.fills_new_memory and internals.base_name(signature.op) in _LEAVE_MEMORY_AS_FOUND:
+            returned = lift(filler(context.result().dtype), context.result().dtype)
     values: list[Any] = flatten(returned) if results else []
     if len(values) != len(results):
         raise Unsupported(f"its rule gives {len(values)} results, not {len(results)}")

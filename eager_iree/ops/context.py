@@ -4,18 +4,13 @@ import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
 from ..core import strides as st
+from ..core.device import Capabilities
+from ..core.storage import Meta
 from ..graph.expr import Expr
-
-
-class Meta(NamedTuple):
-    shape: st.Shape
-    strides: st.Shape
-    dtype: torch.dtype
 
 
 @dataclasses.dataclass
@@ -24,7 +19,8 @@ class Tracing:
 
     results: Sequence[Meta | None]
     in_place: Expr | None
-    has_attention_kernel: bool
+    capabilities: Capabilities
+    default_dtype: torch.dtype
     checks: list[tuple[Expr, str]] = dataclasses.field(default_factory=list)
 
 
@@ -32,10 +28,10 @@ _current: contextvars.ContextVar[Tracing] = contextvars.ContextVar("tracing")
 
 
 @contextlib.contextmanager
-def tracing(results: Sequence[Meta | None], in_place: Expr | None, has_attention_kernel: bool) -> Iterator[Tracing]:
-    token = _current.set(Tracing(results, in_place, has_attention_kernel))
+def tracing(call: Tracing) -> Iterator[None]:
+    token = _current.set(call)
     try:
-        yield _current.get()
+        yield
     finally:
         _current.reset(token)
 
@@ -55,7 +51,12 @@ def result_layout(number: int = 0) -> st.Shape:
 
 def has_attention_kernel() -> bool:
     """Whether the call's backend takes kernels of the kind `attention`."""
-    return _current.get().has_attention_kernel
+    return "attention" in _current.get().capabilities.kinds
+
+
+def default_dtype() -> torch.dtype:
+    """PyTorch's default dtype as it was at the call. A fused op is traced later."""
+    return _current.get().default_dtype
 
 
 def writable(x: Expr) -> Expr:

@@ -8,6 +8,7 @@ import torch
 
 from ..core import dtypes
 from ..graph.expr import Expr, Operand, kind_of, lift
+from .context import default_dtype
 from .registry import F, rule
 
 
@@ -22,7 +23,7 @@ def common_dtype(*operands: Operand | None) -> torch.dtype:
         if isinstance(x, Expr):
             tiers[not x.ndim].append(x.dtype)
         elif x is not None:
-            tiers[2].append({bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}[kind_of(x)])
+            tiers[2].append({bool: torch.bool, int: torch.int64, float: default_dtype()}[kind_of(x)])
     found = [functools.reduce(torch.promote_types, tier) for tier in tiers if tier]
     return max(found, key=_category)
 
@@ -35,7 +36,7 @@ def promoted(*operands: Any, to_float: bool = False, exact: bool = False) -> lis
     """
     dtype = common_dtype(*operands)
     if to_float and not dtype.is_floating_point:
-        dtype = torch.get_default_dtype()
+        dtype = default_dtype()
     wide = dtype if dtype is torch.bool else dtypes.widened(dtype)
 
     def convert(x: Operand) -> Expr:

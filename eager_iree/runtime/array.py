@@ -21,8 +21,8 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-class Array(rt.DeviceArray):
-    """A pooled block, which returns to its pool with the last array that shows it.
+class BlockArray(rt.DeviceArray):
+    """An array in a block of device memory. A pooled block goes back with the last array that shows it.
 
     Making one is on every op's path, so what `DeviceArray` sets up in advance is made on demand.
     `to_host` copies: a mapping could outlive the array, and see the block's next use.
@@ -30,19 +30,15 @@ class Array(rt.DeviceArray):
 
     _implicit_host_transfer = True
     _override_dtype = _mapped_memory = _host_array = None
-    parent: Array | None = None
+    parent: BlockArray | None = None
     start = 0
 
     def __init__(self, owner: Driver, block: Block, size: tuple[int, ...], element: torch.dtype) -> None:
         self.owner, self.block, self.size, self.element = owner, block, size, element
 
-    def __del__(self) -> None:
-        if self.parent is None:
-            self.block.home(self.block)
-
-    def view(self, size: tuple[int, ...], element: torch.dtype, start: int = 0) -> Array:
+    def view(self, size: tuple[int, ...], element: torch.dtype, start: int = 0) -> BlockArray:
         """Part of the same memory, from byte `start`. Only transfers take one that starts past zero."""
-        part = Array(self.owner, self.block, size, element)
+        part = BlockArray(self.owner, self.block, size, element)
         part.parent, part.start = self, self.start + start
         return part
 

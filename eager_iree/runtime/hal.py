@@ -13,13 +13,12 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
+from ..core.device import Launcher
 from ..core.spec import Grid, Spec
 from ..core.target import Target
-from .array import Array
-from .memory import Block, Pool
+from .array import BlockArray
+from .memory import Block, Pool, fitting
 
-# Runs one kernel, with its scalars already in place, on these storages.
-Launcher = Callable[[Sequence[Array]], None]
 # A launch's dispatches, given the number of CPU threads.
 Grids = Callable[[int], list[Grid]]
 T = TypeVar("T")
@@ -106,24 +105,48 @@ class Driver(abc.ABC):
         except MemoryError:
             raise torch.OutOfMemoryError(f"IREE device {self.name!r} cannot allocate {nbytes:,} bytes") from None
 
-    def allocator(self, count: int, dtype: torch.dtype) -> Callable[[], Array]:
-        take, size = self.pool.source(count * dtype.itemsize), (count,)
-        return lambda: Array(self, take(), size, dtype)
+    def allocator(self, count: int, dtype: torch.dtype) -> Callable[[], BlockArray]:
+        pool, sizes = self.pool, fitting(count * dtype.itemsize)
+
+        def allocate() -> BlockArray:
+            array = BlockArray(self, pool.take(sizes), (count,), dtype)
+            pool.lease(array.block, array)
+            return array
+
+        return allocate
+
+    def array_of(self, data: np.ndarray, size: tuple[int, ...], dtype: torch.dtype) -> BlockArray:
+        """A new array with a copy of these bytes."""
+        array = self.allocator(len(data) // dtype.itemsize, dtype)()
+        array.size = size
+        if len(data):
+            self.upload(array, data)
+        return array
+
+    def owns(self, array: object) -> bool:
+        return getattr(array, "owner", None) is self
+
+    def adopt(self, array: rt.DeviceArray) -> BlockArray:
+        """One of this device's arrays as it is, and a copy of any other."""
+        if self.owns(array):
+            return array
+        host = np.asarray(array.to_host(), order="C")
+        return self.array_of(host.reshape(-1).view(np.uint8), host.shape, getattr(torch, host.dtype.name))
 
     @abc.abstractmethod
     def create_block(self, nbytes: int) -> Block:
         """Raises MemoryError if it cannot."""
 
     @abc.abstractmethod
-    def upload(self, target: Array, data: np.ndarray) -> None:
+    def upload(self, target: BlockArray, data: np.ndarray) -> None:
         """Fills a new array with bytes from the host."""
 
     @abc.abstractmethod
-    def download(self, source: Array, data: np.ndarray) -> None:
+    def download(self, source: BlockArray, data: np.ndarray) -> None:
         """Copies bytes to the host, after all launches so far."""
 
     @abc.abstractmethod
-    def copy(self, target: Array, source: Array) -> None:
+    def copy(self, target: BlockArray, source: BlockArray) -> None:
         """Copies `source` over the start of `target`."""
 
     @abc.abstractmethod
@@ -133,8 +156,8 @@ class Driver(abc.ABC):
         """Calls that load, allocate or submit through `hal_device` must be made inside this."""
         return contextlib.nullcontext()
 
-    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array | None:
-        """An array over host memory, if kernels can read that and finish before their launch returns."""
+    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> BlockArray | None:
+        """An array over host memory, if kernels can read that."""
         return None
 
     def synchronize(self) -> None:  # noqa: B027

@@ -1,15 +1,17 @@
 """A pool of device buffers in size classes. Fresh memory costs page faults, which triple a large add."""
 
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import iree.runtime as rt
 import numpy as np
 
+from .. import locks
+
 _CACHE_LINE = 64
 _LARGE = 1 << 16
-_SMALL_BLOCKS_KEPT = 256
-# A request may take an idle block of one of this many larger classes.
+# A large request may take an idle block of one of this many larger classes.
 _LARGER_CLASSES = 5
 # Idle blocks may raise the pool above its highest use by this share of it, and by no more than the use has
 # ever fallen, since weights need no slack. They never exceed the cap.
@@ -21,7 +23,7 @@ _MAX_IDLE_BYTES = 4 << 30
 class Block:
     """One allocation. `host` is its memory as bytes, from `address` on, where the host can reach it."""
 
-    __slots__ = ("address", "buffer", "home", "host", "ref", "size")
+    __slots__ = ("address", "buffer", "host", "ref", "size")
 
     def __init__(self, buffer: rt.HalBuffer, host: np.ndarray | None = None) -> None:
         self.buffer = buffer
@@ -29,11 +31,6 @@ class Block:
         self.host: Any = host
         self.address = 0 if host is None else host.ctypes.data
         self.size = 0
-        self.home: Callable[[Block], None] = _forget
-
-
-def _forget(block: Block) -> None:
-    pass
 
 
 def aligned_bytes(count: int) -> np.ndarray:
@@ -52,78 +49,90 @@ def size_class(nbytes: int) -> int:
     return max(64, -(-nbytes // grain) * grain)
 
 
+def fitting(nbytes: int) -> list[int]:
+    """The classes whose blocks may serve a request, best first."""
+    sizes = [size_class(nbytes)]
+    for _ in range(_LARGER_CLASSES if sizes[0] >= _LARGE else 0):
+        sizes.append(size_class(sizes[-1] + 1))
+    return sizes
+
+
+class _Lease(weakref.ref):
+    """Stands for the object that uses a block."""
+
+    __slots__ = ("block",)
+    __hash__, __eq__ = object.__hash__, object.__eq__  # type: ignore[assignment]
+    block: Block
+
+
 class Pool:
-    """It takes no lock: blocks come back from finalizers, on any thread, and each step is atomic."""
+    """No Python code runs when a block's user dies, since a finalizer would swallow what a signal handler raises.
+    The block is taken back at the pool's next use."""
 
     def __init__(self, create: Callable[[int], Block]) -> None:
-        self._create, self._max_idle = create, _MAX_IDLE_BYTES
-        self._small: dict[int, Callable[[], Block]] = {}
-        self._large: dict[int, list[Block]] = {}
-        self.used = self.idle = self.peak = self._swing = 0
+        self._create = create
+        # By size class, in order of last use.
+        self._free: dict[int, list[Block]] = {}
+        self._leases: set[_Lease] = set()
+        self._ended: list[_Lease] = []
+        self._used = self.idle = self.peak = self._swing = 0
 
-    def source(self, nbytes: int) -> Callable[[], Block]:
-        """A function that hands out blocks of at least `nbytes`."""
-        size = size_class(nbytes)
-        if size >= _LARGE:
-            sizes = [size]
-            for _ in range(_LARGER_CLASSES):
-                sizes.append(size_class(sizes[-1] + 1))
-            return lambda: self._take_large(sizes)
-        if size not in self._small:
-            self._small[size] = self._small_source(size)
-        return self._small[size]
+    @property
+    def used(self) -> int:
+        with locks.memory:
+            self._collect()
+            return self._used
 
-    def _small_source(self, size: int) -> Callable[[], Block]:
-        free: list[Block] = []
-        most = _SMALL_BLOCKS_KEPT  # Blocks still come back at exit, after this module's names have gone.
-
-        def give_back(block: Block) -> None:
-            if len(free) < most:
-                free.append(block)
-
-        def take() -> Block:
-            try:
-                return free.pop()
-            except IndexError:
-                block = self._create(size)
-                block.size, block.home = size, give_back
-                return block
-
-        return take
-
-    def _take_large(self, sizes: list[int]) -> Block:
-        for size in sizes:
-            try:
-                block = self._large[size].pop()
-            except (KeyError, IndexError):
-                continue
-            self.idle -= size
-            break
-        else:
+    def take(self, sizes: Sequence[int]) -> Block:
+        """A block of one of the classes that `fitting` gave."""
+        with locks.memory:
+            self._collect()
+            for size in sizes:
+                if free := self._free.get(size):
+                    self.idle -= size
+                    return self._note_use(free.pop())
             size = sizes[0]
-            peak = max(self.peak, self.used + size)
-            self.trim(peak + min(int(peak * _SLACK), self._swing) + _SLACK_BYTES - self.used - size)
-            block = self._create(size)
-            block.size, block.home = size, self._give_back_large
-        self.used += size
-        self.peak = max(self.peak, self.used)
+            peak = max(self.peak, self._used + size)
+            self.trim(peak + min(int(peak * _SLACK), self._swing) + _SLACK_BYTES - self._used - size)
+        block = self._create(size)
+        block.size = size
+        with locks.memory:
+            return self._note_use(block)
+
+    def _note_use(self, block: Block) -> Block:
+        self._used += block.size
+        self.peak = max(self.peak, self._used)
         return block
 
-    def _give_back_large(self, block: Block) -> None:
-        self.used -= block.size
-        self._swing = max(self._swing, self.peak - self.used)
-        if self.idle + block.size <= self._max_idle:
-            self.idle += block.size
-            # Re-inserting keeps the classes in order of last use.
-            free = self._large[block.size] = self._large.pop(block.size, [])
-            free.append(block)
+    def lease(self, block: Block, user: object) -> None:
+        """Takes the block back once `user` has died."""
+        lease = _Lease(user, self._ended.append)  # type: ignore[arg-type]
+        lease.block = block
+        self._leases.add(lease)
+
+    def _collect(self) -> None:
+        while self._ended:
+            lease = self._ended.pop()
+            self._leases.remove(lease)
+            self.give_back(lease.block)
+
+    def give_back(self, block: Block) -> None:
+        with locks.memory:
+            self._used -= block.size
+            self._swing = max(self._swing, self.peak - self._used)
+            if self.idle + block.size <= _MAX_IDLE_BYTES:
+                self.idle += block.size
+                free = self._free[block.size] = self._free.pop(block.size, [])
+                free.append(block)
 
     def trim(self, limit: int = 0) -> None:
         """Frees idle blocks, least recently used first, until at most `limit` bytes are idle."""
-        classes = list(self._large.items())
-        # Counted afresh, since two threads that give blocks back at once can drop a list.
-        self.idle = sum(size * len(free) for size, free in classes)
-        for size, free in classes:
-            while free and self.idle > limit:
-                del free[-1:]
-                self.idle -= size
+        with locks.memory:
+            self._collect()
+            while self.idle > max(limit, 0):
+                size, free = next(iter(self._free.items()))
+                if free:
+                    free.pop()
+                    self.idle -= size
+                else:
+                    del self._free[size]

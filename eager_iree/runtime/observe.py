@@ -1,67 +1,66 @@
-"""Shows ops in the log, and kernels in `torch.profiler` and to timers. None of it runs unless asked for."""
+"""Shows programs to listeners, and launches to `torch.profiler` and to timers. None of it runs unless asked for."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import torch
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from ..compat import torch as internals
-from ..config import debug_level, log
-from ..lowering.call import Signature, substitute
-from ..backends.drivers import synchronize_devices
+from ..core.device import Device, Runner
+from ..core.spec import Number
+from ..core.storage import Storage
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Run(NamedTuple):
+    """A program that is about to run."""
+
+    runner: Runner
+    storages: Sequence[Storage]
+    values: tuple[Number, ...]
+
 
 # Each is called with an op's name and the seconds that one of its kernels took.
 timers: list[Callable[[str, float], None]] = []
+# Each belongs to one thread.
+listeners: list[tuple[int, Callable[[Run], None]]] = []
 
 
 def is_on() -> bool:
-    """Whether launches must go through `observed`."""
-    return internals.is_profiling() or bool(timers)
+    """Whether runs must be announced, and launches `timed`."""
+    return internals.is_profiling() or bool(timers or listeners)
 
 
-def observed(name: str, launch: Callable[..., Any]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def listening(listener: Callable[[Run], None]) -> Iterator[None]:
+    """Inside, `listener` hears of each program that this thread runs."""
+    entry = threading.get_ident(), listener
+    listeners.append(entry)
+    try:
+        yield
+    finally:
+        listeners.remove(entry)
+
+
+def announce(run: Run) -> None:
+    for thread, listener in list(listeners):
+        if thread == threading.get_ident():
+            listener(run)
+
+
+def timed(name: str, device: Device, launch: Callable[P, T]) -> Callable[P, T]:
     """`launch`, as a range named after the op `name`. It waits for the device, or it would time nothing."""
 
-    def run(*arguments: Any) -> Any:
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
         start = time.perf_counter()
         with internals.profiler_range(f"eager_iree::{name}") if internals.is_profiling() else contextlib.nullcontext():
-            results = launch(*arguments)
-            synchronize_devices()
+            results = launch(*args, **kwargs)
+            device.synchronize()
         for timer in timers:
             timer(name, time.perf_counter() - start)
         return results
-
-    return run
-
-
-class _Brief(str):
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def describe_call(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    """As in ``aten.add.Tensor(float32[2, 3], 1, alpha=2)``. It reads no values."""
-
-    def brief(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            shape = "nested" if value.is_nested else list(value.shape)
-            return _Brief(f"{str(value.dtype).removeprefix('torch.')}{shape}")
-        return _Brief("storage") if isinstance(value, torch.UntypedStorage) else value
-
-    parts = [repr(substitute(value, brief)) for value in args]
-    parts += [f"{key}={substitute(value, brief)!r}" for key, value in kwargs.items()]
-    return f"{name}({', '.join(parts)})"
-
-
-def logged(handler: Callable[..., Any]) -> Callable[..., Any]:
-    """The handler itself, unless `EAGER_IREE_DEBUG` asks for every op."""
-    if debug_level() < 2:
-        return handler
-
-    def run(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], backend: Any = None) -> Any:
-        log.debug("%s", describe_call(signature.name, args, kwargs))
-        return handler(signature, args, kwargs, backend)
 
     return run

@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..backends.base import TorchMLIREagerBackend
-from ..backends.iree import resolve_backend
+from .. import interrupts
+from ..backends.resolving import DeviceLike, resolve
 from ..compat import torch as internals
 from ..compat.torch import Op
-from ..dispatch import transfer
+from ..core.device import Device
 from ..dispatch.dispatcher import dispatch, signature_of
 from ..dispatch.host import is_strided_cpu
-from ..dispatch.reading import to_host
+from ..dispatch.reading import from_host, to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..lowering.call import flatten
 from . import guards
-from .moves import Device
 
 _aten = torch.ops.aten
 # `Module.to` asks the second whether it may use the first.
@@ -32,12 +31,12 @@ _MAKES_EMPTY = (_aten.empty.memory_format, _aten.new_empty.default)
 
 
 class OpCall(NamedTuple):
-    """An op that is about to run on `backend`."""
+    """An op that is about to run on `device`."""
 
     op: Op
     args: tuple
     kwargs: dict[str, Any]
-    backend: TorchMLIREagerBackend
+    device: Device
 
 
 # Gets a call and the function that runs it, and returns its results.
@@ -45,7 +44,7 @@ Watcher = Callable[[OpCall, Callable[[], Any]], Any]
 
 
 class _State(threading.local):
-    backend: TorchMLIREagerBackend | None = None
+    device: Device | None = None
     watchers: tuple[Watcher, ...] = ()
     busy = False
     # The PyTorch function that the program called.
@@ -90,29 +89,30 @@ class _Ops(internals.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first op imports Dynamo.
 
+    @interrupts.held
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, state = kwargs or {}, _state
-        if state.busy or not (state.backend or state.watchers) or internals.is_faking():
+        if state.busy or not (state.device or state.watchers) or internals.is_faking():
             return op(*args, **kwargs)
         if any(map(_has_own_dispatch, types)):
             return NotImplemented  # The subclass goes first, and its own ops come here.
         tensors = [x for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
-        backend = next((x._state[1].backend for x in tensors if isinstance(x, DeviceTensor)), None)
-        if backend is not None:
+        device = next((x._view.layout.device for x in tensors if isinstance(x, DeviceTensor)), None)
+        if device is not None:
             run = functools.partial(op, *args, **kwargs)
-        elif state.backend is None or _stays_on_host(op, args, kwargs, tensors):
+        elif state.device is None or _stays_on_host(op, args, kwargs, tensors):
             with suspended():
                 return op(*args, **kwargs)
         elif op is _aten.lift_fresh.default:
-            backend, run = state.backend, functools.partial(_upload, state.backend, args[0])
+            device, run = state.device, functools.partial(from_host, state.device, args[0])
         else:
-            backend, run = state.backend, functools.partial(dispatch, op, args, kwargs, state.backend)
+            device, run = state.device, functools.partial(dispatch, op, args, kwargs, state.device)
         expand = _expansion(op)
         if expand is not None:
             with self:
                 return expand(*args, **kwargs)
         for watcher in state.watchers:
-            run = functools.partial(watcher, OpCall(op, args, kwargs, backend), run)
+            run = functools.partial(watcher, OpCall(op, args, kwargs, device), run)
         state.busy = True
         try:
             return run()
@@ -128,11 +128,6 @@ def _has_own_dispatch(kind: Any) -> bool:
 def _expansion(op: Op) -> Callable[..., Any] | None:
     """In inference mode such ops arrive whole, and their parts must come here too."""
     return None if signature_of(op).rules else internals.implicit_kernel(op)
-
-
-def _upload(backend: TorchMLIREagerBackend, tensor: torch.Tensor) -> torch.Tensor:
-    with internals.unobserved():
-        return transfer.to_device(backend, tensor)
 
 
 class _Functions(torch.overrides.TorchFunctionMode):
@@ -153,15 +148,14 @@ internals.hide_from_dynamo(_Ops.__torch_dispatch__)
 
 
 @contextlib.contextmanager
-def enable(device: Device = None) -> Iterator[None]:
+def enable(device: DeviceLike = None) -> Iterator[None]:
     """Inside, this thread's new tensors and modules are made on an IREE device, and all its ops run there.
 
     Tensors that must share host memory stay plain (`from_numpy`, `torch.load`, and views of plain tensors);
     they are uploaded as operands. Tensors that were made inside stay on the device afterwards.
     """
-    backend = resolve_backend(device)
     guards.install()
-    with _setting("backend", backend), _Functions(), _Ops():
+    with _setting("device", resolve(device)), _Functions(), _Ops():
         yield
 
 

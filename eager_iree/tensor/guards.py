@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import interrupts
 from ..compat import torch as internals
 from ..dispatch.expansions import CORRECTED
 from ..dispatch.wrapper import DeviceTensor
@@ -33,8 +34,8 @@ def _set_to_window(target: torch.Tensor, source: torch.Tensor, offset: int, *lay
     if not source.is_contiguous():
         raise RuntimeError("passed in tensor to be used as storage must be contiguous")
     token = torch.UntypedStorage(0)
-    vars(token)["device_storage"] = source._state[0], source._state[1].backend
-    return torch.ops.aten.set_.source_Storage_storage_offset(target, token, source._state[2] + offset, *layout)
+    vars(token)["device_storage"] = source._view.storage, source._view.layout.device
+    return torch.ops.aten.set_.source_Storage_storage_offset(target, token, source._view.offset + offset, *layout)
 
 
 def _exporting_copies(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,6 +46,7 @@ def _exporting_copies(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
     return export
 
 
+@interrupts.held
 @functools.cache
 def install() -> torch.library.Library:
     """The registrations last as long as the result, which the cache holds."""

@@ -7,75 +7,79 @@ from typing import Any
 import numpy as np
 import torch
 
+from .. import interrupts
 from ..compat import torch as internals
 from ..control import synchronize
+from ..core.device import Array
+from ..core.storage import Storage, usable
 from ..dispatch import transfer
-from ..dispatch.wrapper import DeviceTensor, Storage
+from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
-
-# Tensors that share a storage get one object for it, by which `torch.save` knows that they do.
-_exported: weakref.WeakKeyDictionary[Storage, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
 class _Memory:
-    """An array's bytes, for NumPy. While this lives, the array's block is not reused."""
+    """An array's bytes, for NumPy. While this lives, the array's memory is not reused."""
 
-    def __init__(self, array: Any, nbytes: int) -> None:
+    def __init__(self, array: Array, memory: np.ndarray) -> None:
         self.array = array
-        self.__array_interface__ = array.block.host[:nbytes].__array_interface__
+        self.__array_interface__ = memory.__array_interface__
 
 
 def _known(storage: Storage) -> torch.UntypedStorage | None:
     """Sending a storage to another process moves it to shared memory, which is no longer ours to use."""
-    known = _exported[storage]() if storage in _exported else None
+    known = None if storage.exported is None else storage.exported()
     return None if known is None or known.is_shared() or known.nbytes() != storage.nbytes else known
 
 
-def _in_host_memory(tensor: DeviceTensor) -> bool:
-    return getattr(tensor._state[1].backend, "device", None) == "cpu" and hasattr(tensor._state[0].data, "block")
+def _host_memory(tensor: DeviceTensor) -> np.ndarray | None:
+    storage, layout, _ = tensor._view
+    return layout.device.host_memory(usable(storage.data))
 
 
+@interrupts.held
 def shared_storage(tensor: DeviceTensor) -> torch.UntypedStorage:
     """The tensor's own memory, with all work on it finished."""
     synchronize()
-    storage, layout, _ = tensor._state
-    array = transfer.data_of(storage)
-    if not _in_host_memory(tensor):
+    storage, layout, _ = tensor._view
+    memory = _host_memory(tensor)
+    if memory is None:
         raise EagerIREEError(
-            f"a tensor on {layout.backend!r} has no address on the host: unwrap it first, as in "
+            f"a tensor on {layout.device.backend!r} has no address on the host: unwrap it first, as in "
             "eager_iree.unwrap(model).save_pretrained(...)"
         )
+    storage.version = None
     with internals.unobserved():
-        fresh = torch.from_numpy(np.asarray(_Memory(array, storage.nbytes))).untyped_storage()
+        fresh = torch.from_numpy(np.asarray(_Memory(storage.data, memory[: storage.nbytes]))).untyped_storage()
     known = _known(storage)
     if known is not None and known.data_ptr() == fresh.data_ptr():
         return known
-    vars(fresh)["device_storage"] = storage, layout.backend
-    _exported[storage] = weakref.ref(fresh)
+    vars(fresh)["device_storage"] = storage, layout.device
+    storage.exported = weakref.ref(fresh)
     return fresh
 
 
 def _copied_storage(tensor: DeviceTensor) -> torch.UntypedStorage:
-    storage, layout, _ = tensor._state
-    copy = transfer.read_bytes(layout.backend, storage, 0, storage.nbytes).untyped_storage()
+    storage, layout, _ = tensor._view
+    copy = transfer.read_bytes(layout.device, storage, 0, storage.nbytes).untyped_storage()
     known = _known(storage)
     if known is not None:
         return known.copy_(copy)
-    _exported[storage] = weakref.ref(copy)
+    storage.exported = weakref.ref(copy)
     return copy
 
 
 def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     """What the user or a library has set on a tensor."""
-    return {name: value for name, value in vars(tensor).items() if name not in ("_state", "_is_param")}
+    return {name: value for name, value in vars(tensor).items() if name not in ("_view", "_is_param")}
 
 
+@interrupts.held
 def stand_in(tensor: DeviceTensor) -> torch.Tensor:
     """A plain tensor to be saved in this one's place, so that loading does not need this package."""
     synchronize()
-    _, layout, offset = tensor._state
+    _, layout, offset = tensor._view
     with internals.unobserved():
-        storage = shared_storage(tensor) if _in_host_memory(tensor) else _copied_storage(tensor)
+        storage = _copied_storage(tensor) if _host_memory(tensor) is None else shared_storage(tensor)
         plain = torch.empty(0, dtype=layout.dtype, device="cpu")
         plain.set_(storage, offset if tensor.numel() else 0, layout.shape, layout.strides)
     if layout.lazy is not None:

@@ -8,75 +8,71 @@ from typing import Any
 
 import torch
 
-from ..backends.base import TorchMLIREagerBackend
-from ..backends.iree import resolve_backend
+from .. import interrupts
+from ..backends.resolving import DeviceLike, resolve
 from ..compat import torch as internals
 from ..core import strides as st
-from ..dispatch import transfer
+from ..core.device import Device
 from ..dispatch.operators import as_weight
-from ..dispatch.reading import to_host
-from ..dispatch.wrapper import DeviceTensor
+from ..dispatch.reading import from_host, to_host
+from ..dispatch.wrapper import DeviceTensor, device_of
 from ..errors import EagerIREEError
 from . import guards
 from .memory import own_attributes
 
-Device = str | torch.device | TorchMLIREagerBackend | None
 
-
-def _backend_of(tensor: torch.Tensor) -> TorchMLIREagerBackend | None:
-    return tensor._state[1].backend if isinstance(tensor, DeviceTensor) else None
-
-
-def _copy(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
-    """The tensor's values on `backend`, or on the host, without gaps and without history."""
+@interrupts.held
+def _copy(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
+    """The tensor's values on `device`, or on the host, without gaps and without history."""
     guards.install()
     with internals.unobserved():
         plain = to_host(tensor) if isinstance(tensor, DeviceTensor) else tensor.detach().cpu()
         if internals.is_zero_tensor(plain) or not st.is_dense(plain.shape, plain.stride()):
             plain = plain.clone()
         plain = plain.resolve_conj().resolve_neg()
-        return plain if backend is None else transfer.to_device(backend, plain)
+        return plain if device is None else from_host(device, plain)
 
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
-        return _copy(tensor, backend)
+    def forward(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
+        return _copy(tensor, device)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.origin, ctx.device, ctx.destination = _backend_of(inputs[0]), inputs[0].device, inputs[1]
+        ctx.origin, ctx.device, ctx.destination = device_of(inputs[0]), inputs[0].device, inputs[1]
 
     @staticmethod
     def jvp(ctx: Any, tangent: torch.Tensor, _: None) -> torch.Tensor:  # type: ignore[override]
         return _Move.apply(tangent, ctx.destination)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, tensor: torch.Tensor, backend: Any) -> tuple[torch.Tensor, int]:  # type: ignore[override]
-        return _Move.apply(tensor, backend), dims[0]
+    def vmap(info: Any, dims: Any, tensor: torch.Tensor, device: Any) -> tuple[torch.Tensor, int]:  # type: ignore[override]
+        return _Move.apply(tensor, device), dims[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
-        moved = gradient if _backend_of(gradient) is ctx.origin else _Move.apply(gradient, ctx.origin)
+        moved = gradient if device_of(gradient) is ctx.origin else _Move.apply(gradient, ctx.origin)
         return moved.to(ctx.device), None
 
 
-def _move(tensor: torch.Tensor, backend: TorchMLIREagerBackend | None) -> torch.Tensor:
-    if _backend_of(tensor) is backend:
+@interrupts.held
+def _move(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
+    if device_of(tensor) is device:
         return tensor
     if (not tensor.is_leaf and torch.is_grad_enabled()) or internals.is_transformed(tensor):
-        return _Move.apply(tensor, backend)
+        return _Move.apply(tensor, device)
     if isinstance(tensor, torch.nn.Parameter):
         # A parameter that is moved in inference mode can still be trained afterwards.
         with torch.inference_mode(tensor.is_inference()):
-            moved: torch.Tensor = torch.nn.Parameter(_copy(tensor, backend), tensor.requires_grad)
+            moved: torch.Tensor = torch.nn.Parameter(_copy(tensor, device), tensor.requires_grad)
             if isinstance(moved, DeviceTensor) and moved.dim() == 2:
                 moved = as_weight(moved)
         vars(moved).update(own_attributes(tensor))
     else:
-        moved = _copy(tensor, backend).requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        moved = _copy(tensor, device).requires_grad_(tensor.requires_grad and tensor.is_leaf)
     if tensor.is_leaf and tensor.grad is not None:
-        moved.grad = _move(tensor.grad, backend)
+        moved.grad = _move(tensor.grad, device)
     return moved
 
 
@@ -94,11 +90,11 @@ def _require_movable(tensor: torch.Tensor) -> None:
         raise EagerIREEError(f"only dense, strided tensors can be wrapped, and this one is {kind}")
 
 
-def move_tensor(tensor: torch.Tensor, device: Device) -> torch.Tensor:
+def move_tensor(tensor: torch.Tensor, device: DeviceLike) -> torch.Tensor:
     if isinstance(tensor, DeviceTensor):
-        return tensor if device is None else _move(tensor, resolve_backend(device))
+        return tensor if device is None else _move(tensor, resolve(device))
     _require_movable(tensor)
-    return _move(tensor, resolve_backend(device))
+    return _move(tensor, resolve(device))
 
 
 def _to_plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -125,6 +121,7 @@ def _move_module(module: torch.nn.Module, move: Callable[[torch.Tensor], torch.T
     internals.reapply(module)
 
 
+@interrupts.held
 def _swap(old: torch.Tensor, new: torch.Tensor) -> bool:
     try:
         torch.utils.swap_tensors(old, new)
@@ -159,7 +156,7 @@ def _map(value: Any, move: Callable[[torch.Tensor], torch.Tensor], seen: dict[in
     return value
 
 
-def wrap(obj: Any, device: Device = None) -> Any:
+def wrap(obj: Any, device: DeviceLike = None) -> Any:
     """Moves tensors to an IREE device, like `.to(device)`.
 
     A tensor is copied with its dtype, dense strides and `requires_grad`; a leaf stays a leaf, and
@@ -169,7 +166,7 @@ def wrap(obj: Any, device: Device = None) -> Any:
     `device` is a name in `IREE_DEVICE_MAP` or a backend. It defaults to `EAGER_IREE_DEVICE`, or ``cpu``;
     but then a tensor that is already on a device stays there.
     """
-    backend = resolve_backend(device)
+    backend = resolve(device).backend
     return _map(obj, lambda tensor: move_tensor(tensor, None if device is None else backend), {})
 
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from .. import interrupts
 from ..backends.base import TorchMLIREagerBackend
-from ..backends.iree import resolve_backend
+from ..backends.resolving import resolve
 from ..compat import torch as internals
 from ..control import synchronize
 from ..core import dtypes
+from ..core.storage import usable
 from ..counters import counters
-from ..dispatch import transfer
 from ..dispatch.dispatcher import dispatch
 from ..dispatch.operators import add_shortcuts
 from ..dispatch.reading import to_host
@@ -34,6 +35,7 @@ class TorchMLIRTensor(DeviceTensor):
 
     __torch_function__ = internals.no_torch_function  # type: ignore[assignment]
 
+    @interrupts.held
     def __new__(
         cls, elem: Any, device: Any = None, *, backend: Any = None, requires_grad: bool | None = None
     ) -> TorchMLIRTensor:
@@ -41,7 +43,7 @@ class TorchMLIRTensor(DeviceTensor):
         if not isinstance(elem, torch.Tensor):
             if not hasattr(elem, "to_host") and not isinstance(device, TorchMLIREagerBackend):
                 raise TypeError(f"TorchMLIRTensor takes a tensor or a DeviceArray, not {type(elem).__name__}")
-            device = resolve_backend(device)
+            device = resolve(device).backend
             with internals.unobserved():
                 found = device.get_torch_metadata(elem, {"requires_grad": bool(requires_grad)})
                 values = device.transfer_from_device_to_torch(elem).reshape(-1)
@@ -60,9 +62,10 @@ class TorchMLIRTensor(DeviceTensor):
 
     @property
     def backend(self) -> TorchMLIREagerBackend:
-        return self._state[1].backend
+        return self._view.layout.device.backend
 
     @property
+    @interrupts.held
     def elem(self) -> Any:
         """The tensor's value as a device array of its shape: a `DeviceArray`, on an IREE backend."""
         with torch.no_grad():
@@ -70,7 +73,7 @@ class TorchMLIRTensor(DeviceTensor):
             if not dense.is_contiguous() or dense.storage_offset():
                 dense = dense.clone(memory_format=torch.contiguous_format)
         synchronize()
-        array = self.backend._view(transfer.data_of(dense._state[0]), tuple(self.shape), self.dtype, 0)  # type: ignore[attr-defined]
+        array = self._view.layout.device.shaped(usable(dense._view.storage.data), tuple(self.shape), self.dtype)  # type: ignore[attr-defined]
         with internals.unobserved():
             return self.backend.transfer_from_torch_to_device(to_host(self)) if array is None else array
 
@@ -79,21 +82,24 @@ class TorchMLIRTensor(DeviceTensor):
         return internals.get_data(self)
 
     @data.setter
+    @interrupts.held
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         if not isinstance(value, DeviceTensor):
             value = move_tensor(value.detach(), self.backend)
-        rebind(self, *value._state)  # type: ignore[attr-defined]
+        rebind(self, *value._view)  # type: ignore[attr-defined]
 
     def _read(self) -> torch.Tensor:
         counters.host_reads += 1
         return to_host(self)
 
+    @interrupts.held
     def tolist(self) -> Any:
         with internals.unobserved():
             return self._read().tolist()
 
+    @interrupts.held
     def numpy(self, *, force: bool = False) -> Any:
         """A copy: unlike a plain tensor's, the array does not share the tensor's memory."""
         with internals.unobserved():
@@ -110,7 +116,7 @@ class TorchMLIRTensor(DeviceTensor):
 
     def data_ptr(self) -> int:
         start = self.untyped_storage().data_ptr()
-        return start + self._state[2] * self.dtype.itemsize if self.numel() else 0
+        return start + self._view.offset * self.dtype.itemsize if self.numel() else 0
 
     const_data_ptr = data_ptr
 
@@ -131,6 +137,7 @@ class TorchMLIRTensor(DeviceTensor):
     def map2_(self, first: torch.Tensor, second: torch.Tensor, function: Callable[..., Any]) -> Any:  # type: ignore[override]
         return self._update_on_host(torch.Tensor.map2_, first, second, function)
 
+    @interrupts.held
     def __reduce_ex__(self, protocol: Any) -> Any:
         """It is saved as a plain tensor, which loads anywhere."""
         plain = memory.stand_in(self)
@@ -138,13 +145,14 @@ class TorchMLIRTensor(DeviceTensor):
             return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> torch.Tensor:
-        twin = new_tensor(*self._state).requires_grad_(self.requires_grad)
+        twin = new_tensor(*self._view).requires_grad_(self.requires_grad)
         vars(twin).update(vars(self))
         return twin
 
     def __format__(self, spec: str) -> str:
         return format(self.detach().item(), spec) if self.dim() == 0 else object.__format__(self, spec)
 
+    @interrupts.held  # type: ignore[arg-type]
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with internals.unobserved():
             text = repr(self._read())
@@ -161,18 +169,18 @@ class TorchMLIRTensor(DeviceTensor):
             return torch.Tensor.__deepcopy__(self, memo)  # type: ignore[return-value]
         if id(self) in memo:
             return memo[id(self)]
-        storage, layout, offset = self._state
+        storage, layout, offset = self._view
         # Tensors that share a storage still do in the copy.
         if id(storage) not in memo:
             # Bytes, where kernels do not know the dtype or the storage holds part of an element.
             as_is = layout.dtype in dtypes.NAMES and storage.nbytes % layout.dtype.itemsize == 0
-            whole = whole_tensor(storage, layout.backend, layout.dtype if as_is else torch.uint8)
-            memo[id(storage)] = whole.clone()._state[0]  # type: ignore[attr-defined]
+            whole = whole_tensor(storage, layout.device, layout.dtype if as_is else torch.uint8)
+            memo[id(storage)] = whole.clone()._view.storage  # type: ignore[attr-defined]
             memo.setdefault(id(memo), []).append(storage)
         twin = memo[id(self)] = new_tensor(memo[id(storage)], layout, offset).requires_grad_(self.requires_grad)
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = copy.deepcopy(self.grad, memo)
-        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_state"}, memo))
+        vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_view"}, memo))
         return twin
 
 
@@ -194,6 +202,7 @@ def _complete(cls: type[TorchMLIRTensor]) -> None:
         for function in (member, *(getattr(member, part, None) for part in ("__func__", "fget", "fset"))):
             if inspect.isfunction(function):
                 internals.hide_from_dynamo(function)
+                internals.hide_from_dynamo(inspect.unwrap(function))
 
 
 _complete(TorchMLIRTensor)

@@ -8,10 +8,9 @@ import textwrap
 import torch
 
 from .. import config
-from ..backends.iree import resolve_backend
+from ..backends.drivers import open_driver
 from ..compiler.cache import disk_cache
 from ..errors import DeviceUnavailableError, EagerIREEError
-from ..backends.drivers import open_device
 from ..runtime.gpu.discovery import list_gpus
 from ..tensor.moves import unwrap, wrap
 
@@ -33,7 +32,7 @@ def _show(label: str, text: object, depth: int = 1) -> None:
 def _check(name: str) -> bool:
     """Opens a device, and runs a product and a sum whose results are exact."""
     try:
-        device = open_device(name)
+        device = open_driver(name)
     except EagerIREEError as error:
         _show(name, f"FAILED: {error}")
         return False
@@ -44,7 +43,7 @@ def _check(name: str) -> bool:
     x = torch.arange(33 * 70, dtype=torch.float32, device="cpu").reshape(33, 70) % 7
     try:
         with config.options(strict=True):
-            y = wrap(x, resolve_backend(name))
+            y = wrap(x, name)
             problem = None if torch.equal(unwrap((y @ y.t()).sum(1)), (x @ x.t()).sum(1)) else "the result is wrong"
     except EagerIREEError as error:
         problem = str(error)

@@ -13,9 +13,9 @@ from .. import ops
 from ..compat import torch as internals
 from ..compat.torch import Op
 from ..config import log
-from ..counters import counters
+from ..dispatch import host
+from ..dispatch.describing import describe_call
 from ..dispatch.host import is_strided_cpu
-from ..runtime.observe import describe_call
 from ..errors import EagerIREEError
 from ..lowering.call import flatten
 from ..tensor.enable import OpCall, watch
@@ -106,11 +106,12 @@ class _Checker:
             return run()
         with internals.unobserved():
             before = Snapshot(call)
-        launches, fallbacks = counters.launches, counters.fallbacks.get(before.signature.name)
-        results = run()
+        with host.noting_fallbacks() as fallbacks:
+            results = run()
+            with internals.unobserved():
+                actual = on_host(before.outputs(results, call.args, call.kwargs))
         with internals.unobserved():
-            actual = on_host(before.outputs(results, call.args, call.kwargs))
-            if counters.launches != launches or counters.fallbacks.get(before.signature.name) == fallbacks:
+            if before.signature not in fallbacks:
                 self.report.checked += 1
                 self._check(before, actual)
         return results

@@ -3,30 +3,36 @@
 import shlex
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..backends import host_views
-from ..backends.iree import EagerModeIREELinalgOnTensorsBackend, resolve_backend
+from ..backends.drivers import IREE_DEVICE_MAP
+from ..backends.iree import IreeDevice
+from ..backends.resolving import resolve
 from ..compiler.pool import pool
 from ..compiler.worker import Failure
 from ..config import options
 from ..core import dtypes
+from ..core.device import Device
+from ..core.program import Allocate, Launch
+from ..core.spec import Number, Spec
+from ..core.storage import Storage
 from ..core.target import Target
 from ..counters import counters
-from ..dispatch.dispatcher import dispatch
 from ..dispatch.queue import queue
-from ..dispatch.transfer import view_bytes
+from ..dispatch.transfer import read_bytes, view_bytes
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
 from ..kernels import table
 from ..kernels.importer import to_torch_dialect
-from ..backends.drivers import IREE_DEVICE_MAP
+from ..runtime import observe
 from ..runtime.hal import scalar_packer
 from .comparison import Difference
-from .recorder import Recorder
 from .snapshot import Snapshot
 
 # Kernels take raw buffers and return nothing; `iree-run-module` passes and compares buffer views.
@@ -71,6 +77,48 @@ PATH="$PATH":{tools}
 """
 
 
+class _Issued(NamedTuple):
+    """A launch with its scalars complete. `storages` index `_Trace.initial`."""
+
+    spec: Spec
+    name: str
+    storages: list[int]
+    scalars: Sequence[Number]
+
+
+class _Trace:
+    """The launches of the programs that it hears of. `initial` holds each storage's bytes before its first launch."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.launches: list[_Issued] = []
+        self.initial: list[torch.Tensor] = []
+        self.numbers: dict[Storage, int] = {}
+        self._versions: dict[Storage, int] = {}
+
+    def _new(self, data: torch.Tensor) -> int:
+        self.initial.append(data)
+        return len(self.initial) - 1
+
+    def __call__(self, run: observe.Run) -> None:
+        program, kernels = run.runner.program, iter(run.runner.kernels())
+        for storage in run.storages[: program.operands]:
+            # What no launch has made, or the host has written since, is an input.
+            if storage not in self.numbers or self._versions[storage] != storage.version:
+                self.numbers[storage] = self._new(read_bytes(self._device, storage, 0, storage.nbytes))
+                self._versions[storage] = storage.version or 0
+        slots = {slot: self.numbers[storage] for slot, storage in enumerate(run.storages[: program.operands])}
+        for step in program.steps:
+            if type(step) is Allocate:
+                slots[step.slot] = self._new(torch.zeros(step.length * step.dtype.itemsize, dtype=torch.uint8))
+            elif type(step) is Launch:
+                storages = [slots[slot] for slot in step.slots]
+                self.launches.append(_Issued(next(kernels).source, program.name, storages, step.completed(run.values)))
+        for slot, storage in enumerate(run.storages):
+            self.numbers[storage] = slots[slot]
+            self._versions[storage] = self._versions.get(storage, 0) + (slot in program.written)
+
+
 def _element(dtype: torch.dtype) -> str:
     if dtype not in dtypes.NAMES:
         raise EagerIREEError(f"no kernel computes in {dtype}")
@@ -86,21 +134,21 @@ def _save(directory: Path, name: str, flat: torch.Tensor) -> str:
     return f"@{name}.npy"
 
 
-def _typed_inputs(recorder: Recorder) -> list[torch.Tensor]:
+def _typed_inputs(trace: _Trace) -> list[torch.Tensor]:
     """Each storage in the dtype that kernels see, and in whole words, which is how a GPU reads them."""
-    names = {n: b.dtype for launch in recorder.launches for n, b in zip(launch.storages, launch.spec.bindings)}
-    padded = [torch.cat([data, data.new_zeros(-len(data) % 8 if len(data) else 8)]) for data in recorder.initial]
+    names = {n: b.dtype for launch in trace.launches for n, b in zip(launch.storages, launch.spec.bindings)}
+    padded = [torch.cat([data, data.new_zeros(-len(data) % 8 if len(data) else 8)]) for data in trace.initial]
     return [data.view(dtypes.BY_NAME[names.get(number, "ui8")]) for number, data in enumerate(padded)]
 
 
 def _write_program(
-    directory: Path, recorder: Recorder, target: Target, result: int, expected: torch.Tensor
+    directory: Path, trace: _Trace, target: Target, result: int, expected: torch.Tensor
 ) -> tuple[str, list[str]]:
     """Writes the IR and the inputs. Gives the command that compiles it, and the inputs' names."""
-    inputs, calls = _typed_inputs(recorder), []
-    labels = {launch.spec: launch.name for launch in recorder.launches}
+    inputs, calls = _typed_inputs(trace), []
+    labels = {launch.spec: launch.name for launch in trace.launches}
     symbols = {spec: f"kernel{number}" for number, spec in enumerate(labels)}
-    for launch in recorder.launches:
+    for launch in trace.launches:
         for words, groups, _ in table.grids(launch.spec, launch.scalars, target, 1):
             buffers = [f"%buffer{number}" for number in (*launch.storages, len(inputs))]
             calls += [
@@ -130,40 +178,37 @@ def _write_program(
     return command, [_save(directory, f"input{i}", flat) for i, flat in enumerate(inputs)]
 
 
-def _replay(before: Snapshot, recorder: Recorder, number: int) -> DeviceTensor:
+def _replay(before: Snapshot, trace: _Trace, number: int) -> DeviceTensor:
     """Runs the call again, uncounted, and gives its output `number`."""
     counts = counters.snapshot()
     try:
-        with options(fuse=False):
-            output = before.run_on(recorder, dispatch)[number]
-        queue.finish()
+        with options(fuse=False), observe.listening(trace):
+            output = before.run_on_device()[number]
+            queue.finish()
     finally:
         for name in ("ops", "launches", "compiles", "disk_hits"):
             setattr(counters, name, counts[name])
-    if not isinstance(output, DeviceTensor) or not recorder.launches:
+    if not isinstance(output, DeviceTensor) or output._view.storage not in trace.numbers:
         raise EagerIREEError("no kernel wrote this result")
     return output
 
 
 def save_reproducer(before: Snapshot, number: int, expected: torch.Tensor, difference: Difference, title: str) -> str:
     """Gives the new directory. Kernels of a backend that is not IREE's are saved for IREE's CPU."""
-    backend, recorder = before.call.backend, Recorder(before.call.backend)
-    iree = backend if isinstance(backend, EagerModeIREELinalgOnTensorsBackend) else resolve_backend("cpu")
-    assert isinstance(iree, EagerModeIREELinalgOnTensorsBackend)
-    try:
-        storage, layout, offset = _replay(before, recorder, number)._state
-        if (layout.shape, layout.dtype) != (expected.shape, expected.dtype):
-            raise EagerIREEError("the fault is in the result's shape or dtype, which no kernel decides")
-        result = recorder.number_of(storage.data)
-        wanted = recorder.initial[result].clone()
-        view_bytes(wanted, layout, offset * layout.dtype.itemsize).copy_(expected)
-        wanted = wanted[: len(wanted) - len(wanted) % layout.dtype.itemsize].view(layout.dtype)
-        directory = Path(tempfile.mkdtemp(prefix="eager_iree-lockstep-"))
-        command, inputs = _write_program(directory, recorder, iree._device.target, result, wanted)
-    finally:
-        recorder.forget()
+    device, trace = before.call.device, _Trace(before.call.device)
+    iree = device if isinstance(device, IreeDevice) else resolve("cpu")
+    assert isinstance(iree, IreeDevice)
+    storage, layout, offset = _replay(before, trace, number)._view
+    if (layout.shape, layout.dtype) != (expected.shape, expected.dtype):
+        raise EagerIREEError("the fault is in the result's shape or dtype, which no kernel decides")
+    result = trace.numbers[storage]
+    wanted = trace.initial[result].clone()
+    view_bytes(wanted, layout, offset * layout.dtype.itemsize).copy_(expected)
+    wanted = wanted[: len(wanted) - len(wanted) % layout.dtype.itemsize].view(layout.dtype)
+    directory = Path(tempfile.mkdtemp(prefix="eager_iree-lockstep-"))
+    command, inputs = _write_program(directory, trace, iree.driver.target, result, wanted)
     torch.save({"args": before.args, "kwargs": before.kwargs, "expected": expected}, directory / "call.pt")
-    driver = IREE_DEVICE_MAP[iree.device.partition(":")[0]].replace("local-task", "local-sync")
+    driver = IREE_DEVICE_MAP[iree.driver.name.partition(":")[0]].replace("local-task", "local-sync")
     run = ["iree-run-module", f"--device={driver}", "--module=output.vmfb", "--function=main"]
     run += [f"--input={name}" for name in inputs] + [f"--expected_output={_save(directory, 'expected', wanted)}"]
     if layout.dtype.is_floating_point:

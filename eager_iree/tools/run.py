@@ -14,8 +14,8 @@ from ..compiler.build import Build
 from ..config import options
 from ..control import synchronize
 from ..counters import counters
-from ..runtime import observe
 from ..errors import EagerIREEError
+from ..runtime import observe
 from ..tensor.enable import OpCall, enable, watch
 from .lockstep import lockstep
 from .source_lines import user_line

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ..backends.base import TorchMLIREagerBackend
 from ..compat import torch as internals
+from ..core.storage import Layout, Storage
 from ..dispatch import transfer
-from ..dispatch.dispatcher import signature_of
+from ..dispatch.dispatcher import dispatch, signature_of
 from ..dispatch.host import Mirror
 from ..dispatch.queue import queue
-from ..dispatch.wrapper import Layout, Storage, new_tensor
+from ..dispatch.wrapper import new_tensor
 from ..lowering.call import flatten, substitute
 from ..tensor.enable import OpCall
 
@@ -78,12 +78,14 @@ class Snapshot:
                 flat *= 1 + torch.empty_like(flat).normal_(0, 8 * torch.finfo(flat.dtype).eps, generator=noise)
         return self._run(self.call.op, args, kwargs)
 
-    def run_on(self, backend: TorchMLIREagerBackend, dispatch: Callable[..., Any]) -> list[Any]:
+    def run_on_device(self) -> list[Any]:
+        device = self.call.device
+
         def show(storage: Storage, like: torch.Tensor) -> torch.Tensor:
-            return new_tensor(storage, Layout.like(backend, like), int(like.storage_offset()))
+            return new_tensor(storage, Layout.like(device, like), int(like.storage_offset()))
 
         def hold(data: torch.Tensor) -> Storage:
-            return Storage(len(data), transfer.upload(backend, data))
+            return Storage(len(data), device.upload(data))
 
         args, kwargs = _rebuild((self.args, self.kwargs), hold, show)
-        return self._run(lambda *a, **k: dispatch(self.call.op, a, k, backend), args, kwargs)
+        return self._run(lambda *a, **k: dispatch(self.call.op, a, k, device), args, kwargs)

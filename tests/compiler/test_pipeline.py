@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import eager_iree
+from eager_iree.backends.resolving import resolve
 from eager_iree.compiler.build import Build
 from eager_iree.core.target import cpu_target
 from tests.support import run_python
@@ -83,8 +84,8 @@ def test_kernels_compile_for_other_processors(triple, cpu, machine):
     backend = eager_iree.EagerModeIREELinalgOnTensorsBackend("cpu")
     x = eager_iree.wrap(torch.ones(1, 2, 5, 8), backend)
     eager_iree.unwrap(torch.nn.functional.scaled_dot_product_attention(x, x * 2, x.sum(1, keepdim=True).expand_as(x)))
-    assert "attention" in {spec.kind for spec in backend._kernels}
+    assert "attention" in {spec.kind for spec in resolve(backend).kernels}
     target = cpu_target(cpu)
     target = target._replace(flags=(*target.flags, f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf"))
-    for build in [Build(spec, target, "test", "a test") for spec in backend._kernels]:
+    for build in [Build(spec, target, "test", "a test") for spec in resolve(backend).kernels]:
         assert build.module().partition(b"\x7fELF")[2][14] == machine

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from eager_iree.dispatch import plans as planned
+from eager_iree.dispatch.dispatcher import planner
 from eager_iree.lowering import metadata
 
 from .cases import ENTRIES, applies
@@ -34,11 +34,11 @@ def test_other_columns(column):
 
 def test_metadata_as_for_large_operands(monkeypatch):
     monkeypatch.setattr(metadata, "SMALL", 0)
-    planned.plans.clear()
+    planner.plans.clear()
     layers = "pixel_shuffle pad.reflect conv2d max_pool2d avg_pool2d unfold".split()
     names = "put histc linalg.cross constant_pad_nd linspace".split() + [f"nn.functional.{name}" for name in layers]
     assert not surprises(names, "float32", 4, (*FORMS, "misfits"))
-    planned.plans.clear()
+    planner.plans.clear()
 
 
 def test_table_names_only_entries():

@@ -9,7 +9,7 @@ import torch
 
 import eager_iree
 from eager_iree import unwrap, wrap
-from eager_iree.backends.drivers import open_device
+from eager_iree.backends.drivers import open_driver
 
 
 @pytest.mark.parametrize("length", [0, 1, 7, 4097, (16 << 20) + 3])
@@ -26,7 +26,7 @@ def test_elem_is_a_device_array(gpu):
 
 
 def test_the_host_waits_only_to_read(gpu):
-    stream, x = open_device(gpu).stream, wrap(torch.zeros(100), gpu)
+    stream, x = open_driver(gpu).stream, wrap(torch.zeros(100), gpu)
     unwrap(x + 1)
     waits, submissions = stream.waits, stream.submissions
     for _ in range(200):

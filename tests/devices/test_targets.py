@@ -9,8 +9,8 @@ import torch
 
 import eager_iree
 from eager_iree import unwrap, wrap
-from eager_iree.core.target import Gpu
 from eager_iree.backends import drivers as devices
+from eager_iree.core.target import Gpu
 from eager_iree.runtime.gpu import discovery as drivers
 from eager_iree.runtime.gpu import stream as gpu_stream
 from eager_iree.runtime.gpu import vulkan_info
@@ -23,7 +23,7 @@ def reopen(gpu, monkeypatch):
 
     def backend(settings=""):
         monkeypatch.setenv(f"EAGER_IREE_{gpu.upper()}_TARGET", settings)
-        monkeypatch.setattr(devices, "_devices", {})
+        monkeypatch.setattr(devices, "_drivers", {})
         return eager_iree.EagerModeIREELinalgOnTensorsBackend(gpu)
 
     return backend

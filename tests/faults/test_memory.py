@@ -9,8 +9,8 @@ import torch
 
 import eager_iree
 from eager_iree import options, synchronize, wrap
-from eager_iree.backends.drivers import open_device
-from eager_iree.runtime.memory import Pool
+from eager_iree.backends.drivers import open_driver
+from eager_iree.runtime.memory import Pool, fitting
 
 from . import soak
 from .support import isolated
@@ -27,7 +27,7 @@ def test_a_dropped_tensor_frees_its_buffer_without_the_cycle_collector(fuse):
         y.data_ptr()
         assert pool.used > before
 
-    pool = open_device("cpu").pool
+    pool = open_driver("cpu").pool
     gc.collect()
     gc.disable()
     try:
@@ -78,10 +78,9 @@ def test_an_impossible_temporary_loses_no_write_of_its_region():
 
 def test_a_growing_tensor_leaves_few_idle_blocks_beside_large_weights():
     pool = Pool(lambda nbytes: SimpleNamespace())
-    weights = pool.source(1 << 30)()
+    weights = pool.take(fitting(1 << 30))
     for nbytes in range(1 << 20, 16 << 20, 1 << 16):
-        block = pool.source(nbytes)()
-        block.home(block)
+        pool.give_back(pool.take(fitting(nbytes)))
     assert pool.used == weights.size and pool.idle <= 36 << 20
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import eager_iree
+from eager_iree.backends.drivers import open_driver
 from eager_iree.kernels.cpu.ring import SHIFT
-from eager_iree.backends.drivers import open_device
 from tests.support import assert_matches_eager, run_python
 
 LARGE = (700, 1001)
@@ -91,7 +91,7 @@ def test_a_signal_handler_may_launch_in_the_middle_of_a_launch():
 
 def test_the_workers_stop_when_there_is_no_work():
     x = eager_iree.wrap(torch.zeros(LARGE))
-    stream = open_device("cpu")._stream
+    stream = open_driver("cpu")._stream
     for step in range(1, 4):
         shifts = stream._shifts
         eager_iree.unwrap(x.add_(1))

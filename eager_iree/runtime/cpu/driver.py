@@ -9,11 +9,12 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
+from ...core.device import Launcher
 from ...core.spec import Spec
 from ...core.target import cpu_target
 from ...kernels.cpu.ring import MAX_THREADS
-from ..array import Array
-from ..hal import Driver, Grids, HalDevice, Launcher, keep_forever, scalar_packer
+from ..array import BlockArray
+from ..hal import Driver, Grids, HalDevice, keep_forever, scalar_packer
 from ..memory import Block, aligned_bytes
 from .ring import Slot
 from .stream import Stream
@@ -51,26 +52,25 @@ class CpuDriver(Driver):
     def _block(self, data: np.ndarray) -> Block:
         return Block(self._import(data, _MEMORY, _USAGE), data)
 
-    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> Array:
-        return Array(self, self._block(data), (len(data) // dtype.itemsize,), dtype)
+    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> BlockArray:
+        return BlockArray(self, self._block(data), (len(data) // dtype.itemsize,), dtype)
 
-    def _bytes(self, array: Array, count: int) -> np.ndarray:
+    def _bytes(self, array: BlockArray, count: int) -> np.ndarray:
         self.synchronize()
         return array.block.host[array.start : array.start + count]
 
-    def upload(self, target: Array, data: np.ndarray) -> None:
+    def upload(self, target: BlockArray, data: np.ndarray) -> None:
         if self._stream.busy and target.parent is None and target.nbytes <= _SMALL_UPLOAD:
             # Launches may still use the pooled block. A new one costs less than waiting for them.
-            pooled, target.block = target.block, self.create_block(target.nbytes)
-            pooled.home(pooled)
+            target.block = self.create_block(target.nbytes)
             target.block.host[: len(data)] = data
         else:
             self._bytes(target, len(data))[:] = data
 
-    def download(self, source: Array, data: np.ndarray) -> None:
+    def download(self, source: BlockArray, data: np.ndarray) -> None:
         data[:] = self._bytes(source, len(data))
 
-    def copy(self, target: Array, source: Array) -> None:
+    def copy(self, target: BlockArray, source: BlockArray) -> None:
         self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
@@ -88,7 +88,7 @@ class CpuDriver(Driver):
         long = shared.microseconds > _LONG_MICROSECONDS
         slots: dict[int, Slot] = {}
 
-        def launch(arrays: Sequence[Array]) -> None:
+        def launch(arrays: Sequence[BlockArray]) -> None:
             threads = torch.get_num_threads()
             stream.launch(slots.get(threads) or slots.setdefault(threads, slot_for(threads)), arrays)
             if long:

@@ -10,7 +10,7 @@ import iree.runtime as rt
 import numpy as np
 
 from ...kernels.cpu.ring import DONE, FIRST_SLOT, SLOT_HEADER, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN, key_of
-from ..array import Array
+from ..array import BlockArray
 from ..hal import NO_RESULTS, HalDevice, call_arguments, keep_forever
 from ..memory import Block, aligned_bytes
 
@@ -92,7 +92,7 @@ class Ring:
                 words[WRITTEN] = number + 1
                 return
 
-    def run(self, slot: Slot, arrays: Sequence[Array]) -> None:
+    def run(self, slot: Slot, arrays: Sequence[BlockArray]) -> None:
         """`append` and `serve` in fewer steps, for an empty ring that nothing else can reach."""
         kernel_at, tiles, threads, scalars_at, _, layout = slot
         words = self.words

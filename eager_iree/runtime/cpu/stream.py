@@ -17,7 +17,7 @@ import torch
 
 from ...kernels.cpu.constants import STACK_BYTES
 from ...kernels.cpu.ring import DONE, SHIFT, SLOTS, WRITTEN
-from ..array import Array
+from ..array import BlockArray
 from ..hal import NO_RESULTS, HalDevice, call_arguments, keep_forever
 from ..memory import Block
 from .ring import NewBlock, Ring, Slot
@@ -94,7 +94,7 @@ class Stream:
             self._spare.append(ring)
         return self._addresses[module, symbol]
 
-    def launch(self, slot: Slot, arrays: Sequence[Array]) -> None:
+    def launch(self, slot: Slot, arrays: Sequence[BlockArray]) -> None:
         if slot.threads == 1 and not self.busy:
             # A ring of its own needs no lock, so threads that each use one core run side by side.
             ring = self._spare_ring()

@@ -11,12 +11,13 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
+from ...core.device import Launcher
 from ...core.spec import Spec
 from ...core.target import Gpu, gpu_target
 from ...errors import CompileError, DeviceUnavailableError
-from ..array import Array
-from ..hal import Driver, Grids, HalDevice, Launcher, keep_forever, scalar_packer
-from ..memory import Block, Pool
+from ..array import BlockArray
+from ..hal import Driver, Grids, HalDevice, keep_forever, scalar_packer
+from ..memory import Block, Pool, fitting
 from .stream import Activate, GpuStream
 
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
@@ -62,7 +63,6 @@ class _GpuBlock(Block):
         self.mapping: Any = None
 
     def __del__(self) -> None:
-        # The block stays whole: its array, collected in the same cycle, may yet return it to the pool.
         self.unused.append((self.buffer, self.ref, self.mapping))
 
 
@@ -81,7 +81,7 @@ class GpuDriver(Driver):
         """Comes before any other use. `module` is any module of kernels: each has the barrier that copies need."""
         with self._activate():
             barrier = self.hal_device.function(module, "barrier")
-            self.stream = keep_forever(GpuStream(self.hal, barrier, self._activate))
+            self.stream = keep_forever(GpuStream(self.hal, barrier, self._activate, self._staging))
         # Work that is still running at exit would meet a driver that is being unloaded.
         atexit.register(self.synchronize)
 
@@ -122,25 +122,25 @@ class GpuDriver(Driver):
         block.host = np.asarray((ctypes.c_uint8 * nbytes).from_address(block.mapping.ctypes.data))
         return block
 
-    def upload(self, target: Array, data: np.ndarray) -> None:
+    def upload(self, target: BlockArray, data: np.ndarray) -> None:
         claim_driver(self.name)
         for start in range(0, len(data), _STAGING_BYTES):
             part = data[start : start + _STAGING_BYTES]
-            staging = self._staging.source(len(part))()
+            staging = self._staging.take(fitting(len(part)))
             staging.host[: len(part)] = part
             self.stream.copy(staging, 0, target.block, target.start + start, len(part), staged=True)
 
-    def download(self, source: Array, data: np.ndarray) -> None:
+    def download(self, source: BlockArray, data: np.ndarray) -> None:
         claim_driver(self.name)
         for start in range(0, len(data), _STAGING_BYTES):
             part = data[start : start + _STAGING_BYTES]
-            staging = self._staging.source(len(part))()
+            staging = self._staging.take(fitting(len(part)))
             self.stream.copy(source.block, source.start + start, staging, 0, len(part))
             self.stream.finish()
             part[:] = staging.host[: len(part)]
-            staging.home(staging)
+            self._staging.give_back(staging)
 
-    def copy(self, target: Array, source: Array) -> None:
+    def copy(self, target: BlockArray, source: BlockArray) -> None:
         claim_driver(self.name)
         if not source.nbytes:
             return
@@ -161,7 +161,7 @@ class GpuDriver(Driver):
             dispatches.append((self.allocator(len(packed), torch.uint8)(), groups))
             self.upload(dispatches[-1][0], packed)
 
-        def launch(arrays: Sequence[Array]) -> None:
+        def launch(arrays: Sequence[BlockArray]) -> None:
             claim_driver(self.name)
             blocks = [array.block for array in arrays]
             for held, groups in dispatches:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import iree.runtime as rt
 
+from ... import interrupts
 from ..hal import NO_RESULTS, call_arguments
-from ..memory import Block
+from ..memory import Block, Pool
 
 Function = tuple[rt.VmContext, rt.VmFunction]
 Activate = Callable[[], contextlib.AbstractContextManager]
@@ -33,8 +34,8 @@ class GpuStream:
     """A barrier follows every command. So a pooled block may be handed out again while its last use is
     still pending: whatever touches it next is queued behind that use."""
 
-    def __init__(self, hal: rt.HalDevice, barrier: Function, activate: Activate) -> None:
-        self._hal, self._barrier, self._activate = hal, barrier, activate
+    def __init__(self, hal: rt.HalDevice, barrier: Function, activate: Activate, staging: Pool) -> None:
+        self._hal, self._barrier, self._activate, self._staging = hal, barrier, activate, staging
         self._semaphore = hal.create_semaphore(0)
         self._lock = threading.RLock()
         self._open: _Batch | None = None
@@ -76,10 +77,8 @@ class GpuStream:
         after, done = ([(self._semaphore, batch.number - i)] for i in (1, 0))
         with self._activate():
             try:
-                try:
-                    batch.commands.end()
-                finally:  # Ctrl-C must not lose the batch.
-                    self._hal.queue_execute(batch.commands, after, done)
+                batch.commands.end()
+                self._hal.queue_execute(batch.commands, after, done)
             except RuntimeError as error:
                 # Its results will never be written, so every later read must raise rather than wait.
                 self._semaphore.fail(str(error))
@@ -96,12 +95,12 @@ class GpuStream:
             while self._running and self._running[0].number <= finished:
                 for block in self._running.popleft().staging:
                     self._staged_bytes -= block.size
-                    block.home(block)
+                    self._staging.give_back(block)
 
     def _wait(self, number: int) -> None:
         self.waits += 1
         while not self._semaphore.wait(number, _WAIT_NANOSECONDS):
-            pass
+            interrupts.deliver()
         self._retire()
 
     def finish(self) -> None:

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 
-from ...backends.iree import EagerModeIREELinalgOnTensorsBackend, resolve_backend
+from ... import interrupts
+from ...backends.iree import IreeDevice
+from ...backends.resolving import DeviceLike, resolve
 from ...compat import torch as internals
 from ...compiler import cache
 from ...config import log
 from ...core import strides as st
+from ...core.device import Loans
+from ...core.storage import Layout, Meta, Storage
 from ...counters import counters
-from ...runtime import observe
-from ...dispatch import transfer
 from ...dispatch.reading import to_host
-from ...dispatch.wrapper import DeviceTensor, Layout, Storage, new_tensor
+from ...dispatch.wrapper import DeviceTensor, new_tensor
 from ...errors import EagerIREEError
-from ...ops.context import Meta
-from ...runtime.array import Array
-from ...tensor.moves import Device
+from ...runtime import observe
+from ...runtime.array import BlockArray
 from .imported import ImportedGraph
 from .loaded import LoadedModule
 from .shapes import Sizes
@@ -31,11 +32,11 @@ PIPELINES = ("linalg", "tosa")
 _ALIGNMENT = 64
 
 
-def iree_backend(device: Device) -> EagerModeIREELinalgOnTensorsBackend:
-    backend = resolve_backend(device)
-    if not isinstance(backend, EagerModeIREELinalgOnTensorsBackend):
-        raise EagerIREEError(f"whole modules are compiled by IREE, and {backend!r} is not an IREE backend")
-    return backend
+def iree_device(name: DeviceLike) -> IreeDevice:
+    device = resolve(name)
+    if not isinstance(device, IreeDevice):
+        raise EagerIREEError(f"whole modules are compiled by IREE, and {device.backend!r} is not an IREE backend")
+    return device
 
 
 def check_pipeline(pipeline: str) -> None:
@@ -48,8 +49,8 @@ def _jobs_identity() -> str:
     return hashlib.sha256(Path(cache.__file__).with_name("module_jobs.py").read_bytes()).hexdigest()
 
 
-def _build(graph: ImportedGraph, backend: EagerModeIREELinalgOnTensorsBackend, pipeline: str) -> bytes:
-    target, disk = backend._device.target, cache.disk_cache()
+def _build(graph: ImportedGraph, device: IreeDevice, pipeline: str) -> bytes:
+    target, disk = device.driver.target, cache.disk_cache()
     symbol = cache.symbol_for(graph.source, target, f"{pipeline} {_jobs_identity()}")  # type: ignore[arg-type]
     entry = disk.read(symbol)
     if entry is not None:
@@ -63,45 +64,45 @@ def _build(graph: ImportedGraph, backend: EagerModeIREELinalgOnTensorsBackend, p
 
 
 class CompiledGraph:
-    def __init__(self, graph: ImportedGraph, backend: EagerModeIREELinalgOnTensorsBackend, pipeline: str) -> None:
-        self.graph, self._backend = graph, backend
-        self._main = LoadedModule(backend._device, _build(graph, backend, pipeline))
+    def __init__(self, graph: ImportedGraph, device: IreeDevice, pipeline: str) -> None:
+        self.graph, self._device = graph, device
+        self._main = LoadedModule(device.driver, _build(graph, device, pipeline))
         self._dtypes = [result.dtype for result in graph.results] + [torch.float32] * len(graph.faults)
 
+    @interrupts.held
     def __call__(self, inputs: Sequence[Any], wrapped: bool) -> list[Any]:
         """With `wrapped`, the results stay on the device."""
         graph, sizes = self.graph, Sizes(self.graph.inputs, inputs)
-        main = observe.observed(graph.label, self._main) if observe.is_on() else self._main
-        with internals.unobserved():
+        main = observe.timed(graph.label, self._device, self._main) if observe.is_on() else self._main
+        with internals.unobserved(), Loans(self._device) as loans:
             given = [inputs[i] for i in graph.passed] + [draw.draw(sizes) for draw in graph.draws]
-            arguments = [self._argument(x) if isinstance(x, torch.Tensor) else x for x in given]
+            arguments = [self._argument(x, loans) if isinstance(x, torch.Tensor) else x for x in given]
             arrays = main(arguments, self._dtypes)
             counters.launches += 1
             for (kind, message), count in zip(graph.faults, arrays[len(graph.results) :]):
-                if self._backend.transfer_from_device_to_torch(count).item():
+                if self._device.backend.transfer_from_device_to_torch(count).item():
                     raise kind(f"{message} in {graph.label}")
             results = [self._result(array, wrapped) for array in arrays[: len(graph.results)]]
             return graph.outputs([_restrided(x, like, sizes) for x, like in zip(results, graph.results)], sizes)
 
-    def _argument(self, tensor: torch.Tensor) -> Array:
-        backend = self._backend
+    def _argument(self, tensor: torch.Tensor, loans: Loans) -> BlockArray:
         if isinstance(tensor, DeviceTensor):
-            if getattr(tensor._state[1].backend, "_device", None) is backend._device:
+            if isinstance(other := tensor._view.layout.device, IreeDevice) and other.driver is self._device.driver:
                 return tensor.elem  # type: ignore[attr-defined]
             tensor = to_host(tensor)
         flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-        array = transfer.upload(backend, flat, borrow=flat.data_ptr() % _ALIGNMENT == 0)
+        array = self._device.upload(flat) if flat.data_ptr() % _ALIGNMENT else loans.array(flat)
         return array.view(tuple(tensor.shape), tensor.dtype)
 
-    def _result(self, array: Array, wrapped: bool) -> torch.Tensor:
-        backend = self._backend
+    def _result(self, array: BlockArray, wrapped: bool) -> torch.Tensor:
+        device, backend = self._device, self._device.backend
         if not wrapped:
             counters.bytes_to_host += array.nbytes
             return backend.transfer_from_device_to_torch(array)
-        own = backend._allocator(array.nbytes // array.element.itemsize, array.element)()
+        own = device.allocator(array.nbytes // array.element.itemsize, array.element)()
         if array.nbytes:
             backend.copy_into(own, array)
-        layout = Layout.of(backend, Meta(array.size, st.dense(array.size), array.element))
+        layout = Layout.of(device, Meta(array.size, st.dense(array.size), array.element))
         return new_tensor(Storage(array.nbytes, own), layout)
 
 

@@ -14,7 +14,7 @@ from ...config import settings
 from ...counters import counters
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import CompileError, FallbackWarning
-from .compiled import CompiledGraph, check_pipeline, iree_backend
+from .compiled import CompiledGraph, check_pipeline, iree_device
 from .decompositions import decompositions
 from .imported import ImportedGraph
 
@@ -40,7 +40,7 @@ def backend(module: fx.GraphModule, example_inputs: Sequence[Any], options: dict
     if len(chosen) > 2:
         raise ValueError(f"the options of the eager_iree backend are 'device' and 'pipeline', not {options}")
     check_pipeline(str(chosen["pipeline"]))
-    device = iree_backend(chosen["device"])
+    device = iree_device(chosen["device"])
 
     def compiler(direction: str) -> Callable[..., Any]:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
-from ...runtime.array import Array
+from ...runtime.array import BlockArray
 from ...runtime.hal import Driver, HalDevice, keep_forever
 from ...runtime.memory import Block
 
@@ -27,13 +27,13 @@ class LoadedModule:
         self._device, self._module = device, module
         self._loaded: dict[HalDevice, tuple[rt.VmContext, rt.VmModule]] = {}
 
-    def __call__(self, arguments: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Array]:
+    def __call__(self, arguments: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[BlockArray]:
         """The results, of these dtypes, may share memory with the arguments and with each other."""
         device, threads = self._device, torch.get_num_threads()
         hal_device = device.hal_device if device.target.is_gpu or threads == 1 else _thread_pool(threads, os.getpid())
         inputs, results = rt.VmVariantList(len(arguments)), rt.VmVariantList(len(dtypes))
         for argument in arguments:
-            if isinstance(argument, Array):
+            if isinstance(argument, BlockArray):
                 inputs.push_ref(argument._buffer_view)
             else:
                 (inputs.push_float if isinstance(argument, float) else inputs.push_int)(argument)
@@ -44,8 +44,8 @@ class LoadedModule:
             context.invoke(module.lookup_function("main"), inputs, results)
         return [self._array(results.get_as_object(i, rt.HalBufferView), dtype) for i, dtype in enumerate(dtypes)]
 
-    def _array(self, view: rt.HalBufferView, dtype: torch.dtype) -> Array:
+    def _array(self, view: rt.HalBufferView, dtype: torch.dtype) -> BlockArray:
         nbytes = math.prod(view.shape) * dtype.itemsize
         mapped = nbytes and not self._device.target.is_gpu
         host = view.map().asarray([nbytes], np.dtype(np.uint8)) if mapped else None
-        return Array(self._device, Block(view.get_buffer(), host), tuple(view.shape), dtype)
+        return BlockArray(self._device, Block(view.get_buffer(), host), tuple(view.shape), dtype)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ...backends import host_views
+from ...backends.resolving import DeviceLike
 from ...compat import torch as internals
 from ...config import log
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import EagerIREEError
-from ...tensor.moves import Device, unwrap
+from ...tensor.moves import unwrap
 from .capture import Arguments, Capture, capture, capture_dynamic, label_of, weights_of
-from .compiled import CompiledGraph, check_pipeline, iree_backend
+from .compiled import CompiledGraph, check_pipeline, iree_device
 
 _MAX_KNOWN_CALLS = 1024
 
@@ -34,18 +35,18 @@ def _flatten(args: tuple, kwargs: Mapping[str, Any]) -> Arguments:
 class CompiledModule:
     """What `compile_module` gives. A call that its graph does not cover compiles another one."""
 
-    def __init__(self, module: Any, example: Arguments, device: Device, dynamic: bool, pipeline: str) -> None:
+    def __init__(self, module: Any, example: Arguments, device: DeviceLike, dynamic: bool, pipeline: str) -> None:
         self._module, self._dynamic, self._pipeline = module, dynamic, pipeline
         if device is None:
             given = (*example.tensors, *weights_of(module).values())
-            device = next((x._state[1].backend for x in given if isinstance(x, DeviceTensor)), None)
-        self._backend = iree_backend(device)
+            device = next((x._view.layout.device.backend for x in given if isinstance(x, DeviceTensor)), None)
+        self._device = iree_device(device)
         self._variants: list[_Variant] = []
         self._known: dict[tuple, _Variant] = {}
         self._variant(example, weights_of(module))
 
     def __repr__(self) -> str:
-        options = f"device={self._backend.device!r}, dynamic={self._dynamic}, pipeline={self._pipeline!r}"
+        options = f"device={self._device.driver.name!r}, dynamic={self._dynamic}, pipeline={self._pipeline!r}"
         return f"CompiledModule({label_of(self._module)}, {options})"
 
     def _kind(self, arguments: Arguments, weights: dict[str, torch.Tensor]) -> tuple:
@@ -73,7 +74,7 @@ class CompiledModule:
             shapes = [list(x.shape) for x in arguments.tensors]
             log.info("tracing %s again: no graph covers this call, with shapes %s", label_of(self._module), shapes)
         traced = (capture_dynamic if self._dynamic else capture)(self._module, arguments)
-        self._variants.append(_Variant(kind, traced, CompiledGraph(traced.graph, self._backend, self._pipeline)))
+        self._variants.append(_Variant(kind, traced, CompiledGraph(traced.graph, self._device, self._pipeline)))
         return self._variants[-1]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +105,7 @@ class CompiledModule:
         held = dict(enumerate(traced.constants)) | dict(enumerate(weights.values(), len(graph.inputs) - len(weights)))
         with internals.unobserved():
             constants = {position: host_views.from_torch(unwrap(x.detach())) for position, x in held.items()}
-        target = self._backend._device.target
+        target = self._device.driver.target
         Path(path).write_bytes(graph.run_job("build_module", self._pipeline, target, (constants, len(graph.results))))
 
 
@@ -112,7 +113,7 @@ def compile_module(
     module: Callable[..., Any],
     example_inputs: Any,
     *,
-    device: Device = None,
+    device: DeviceLike = None,
     dynamic: bool = False,
     pipeline: str = "linalg",
 ) -> CompiledModule:

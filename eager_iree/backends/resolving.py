@@ -1,0 +1,36 @@
+"""From what a user gives as `device` to the core's device."""
+
+import torch
+
+from .. import config, interrupts, locks
+from ..core.device import Device
+from .adapter import AdaptedDevice
+from .base import TorchMLIREagerBackend
+from .drivers import open_driver
+from .iree import EagerModeIREELinalgOnTensorsBackend, IreeDevice
+
+DeviceLike = str | torch.device | TorchMLIREagerBackend | None
+
+_shared: dict[str, EagerModeIREELinalgOnTensorsBackend] = {}
+
+
+@interrupts.held
+def resolve(device: DeviceLike) -> Device:
+    """A name always gives the same device, and so does a backend."""
+    with locks.core:
+        backend = device if isinstance(device, TorchMLIREagerBackend) else _named(device)
+        # On the backend, so that both are freed together. A copy of a backend must not share it.
+        found: Device | None = vars(backend).get("_core_device")
+        if found is None or found.backend is not backend:
+            found = IreeDevice(backend) if isinstance(backend, EagerModeIREELinalgOnTensorsBackend) else None
+            found = vars(backend)["_core_device"] = found or AdaptedDevice(backend)
+        return found
+
+
+def _named(device: object) -> TorchMLIREagerBackend:
+    if device is not None and not isinstance(device, str | torch.device):
+        raise TypeError(f"device must be a name or a TorchMLIREagerBackend instance, not {device!r}")
+    name = open_driver(config.default_device() if device is None else str(device)).name
+    if name not in _shared:
+        _shared[name] = EagerModeIREELinalgOnTensorsBackend(name)
+    return _shared[name]

@@ -1,0 +1,100 @@
+"""A device tensor is a storage, a layout and an offset, as in PyTorch."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
+
+import torch
+
+from . import strides as st
+
+if TYPE_CHECKING:
+    from .device import Array, Device
+
+_MAX_KNOWN_LAYOUTS = 8192
+
+
+class Meta(NamedTuple):
+    shape: st.Shape
+    strides: st.Shape
+    dtype: torch.dtype
+
+
+def meta_of(tensor: torch.Tensor) -> Meta:
+    return Meta(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+class Storage:
+    """Flat device memory. `data` is its array, or None while the op that fills it waits in the queue.
+
+    Every write raises `version`. It is None once the address has been given out, since writes then go unseen.
+    `exported` is PyTorch's object for it, by which `torch.save` knows the tensors that share it.
+    """
+
+    __slots__ = ("__weakref__", "data", "exported", "nbytes", "version")
+
+    def __init__(self, nbytes: int, data: Any = None) -> None:
+        self.nbytes = nbytes
+        self.data = data
+        self.version: int | None = 0
+        self.exported: weakref.ref[torch.UntypedStorage] | None = None
+
+
+def note_write(storage: Storage) -> None:
+    if storage.version is not None:
+        storage.version += 1
+
+
+class Poison:
+    """The data of a storage whose deferred op failed. Any use raises that op's error again."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self.error
+
+
+def usable(data: Array) -> Array:
+    """A storage's data, unless that is poisoned."""
+    if isinstance(data, Poison):
+        raise data.error
+    return data
+
+
+class Layout:
+    """All of a tensor that a plan depends on. Layouts compare by identity, which hashes quickly; equal ones are
+    nearly always one object, and where they are not, a plan is made twice."""
+
+    __slots__ = ("device", "dtype", "lazy", "meta", "nbytes", "shape", "strides")
+    _known: ClassVar[dict[tuple, Layout]] = {}
+
+    def __init__(self, device: Device, meta: Meta, lazy: tuple[bool, bool] | None) -> None:
+        self.device, self.meta, self.lazy = device, meta, lazy
+        self.shape, self.strides, self.dtype = meta
+        self.nbytes = st.span(self.shape, self.strides) * self.dtype.itemsize
+
+    @classmethod
+    def of(cls, device: Device, meta: Meta, lazy: tuple[bool, bool] | None = None) -> Layout:
+        """`lazy` holds PyTorch's conjugate and negative bits, if either is set."""
+        key = (device, meta, lazy)
+        found = cls._known.get(key)
+        if found is None:
+            if len(cls._known) >= _MAX_KNOWN_LAYOUTS:
+                cls._known = {}
+            found = cls._known[key] = cls(device, meta, lazy)
+        return found
+
+    @classmethod
+    def like(cls, device: Device, tensor: torch.Tensor) -> Layout:
+        lazy = tensor.is_conj(), tensor.is_neg()
+        return cls.of(device, meta_of(tensor), lazy if any(lazy) else None)
+
+
+class View(NamedTuple):
+    """What a device tensor shows. `offset` counts elements."""
+
+    storage: Storage
+    layout: Layout
+    offset: int = 0
