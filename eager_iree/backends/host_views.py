@@ -54,15 +54,14 @@ class HostLaunch:
         self._spec, self._given = spec, arguments[: len(spec.bindings)]
         self._storages = [_reinterpret(x, element_type(b.dtype)) for x, b in zip(self._given, spec.bindings)]
         self._geometry = spec.geometry(arguments[len(spec.bindings) :])
-        ends = np.cumsum(spec.ranks)
-        self._groups = [range(end - rank, end) for end, rank in zip(ends, spec.ranks)]
+        self._groups = [range(group.start, group.stop) for group in spec.groups]
 
     def _axes(self, access: int | None) -> list[range]:
         """For each axis of an operand, the loop dimensions that it runs over."""
-        if self._spec.kind == "matmul":
+        if self._spec.operand_rank == 3:
             batch, m, n, k = self._groups
             return [batch, m, k] if access == 0 else [batch, k, n] if access == 1 else [batch, m, n]
-        if self._spec.kind == "map":
+        if self._spec.operand_rank == 1:
             return self._groups[:1]
         per_row = access is not None and self._spec.accesses[access].per_row
         return [self._groups[0], range(0)] if per_row else self._groups

@@ -23,7 +23,7 @@ class RefBackend(TorchMLIREagerBackend):
     def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
         spec, label = imported_module.spec, f"The reference kernel for {imported_module.name}"
         lowered = _in_worker(label, "reference_jobs.lower", str(imported_module))
-        rank, level = {"map": 1, "matmul": 3}.get(spec.kind, 2), levels(spec)
+        rank, level = spec.operand_rank, levels(spec)
         result_types = [
             (0 if level[node] == SCALAR else rank, host_views.element_type(spec.nodes[node].dtype))
             for node in spec.results

@@ -45,7 +45,7 @@ class Entry(NamedTuple):
 def _toolchain_identity() -> str:
     digest = hashlib.sha256()
     compiler = Path(__file__).parent
-    sources = [compiler / name for name in ("../core/spec.py", "jobs.py", "toolchain.py")]
+    sources = [compiler / name for name in ("../core/elements.py", "../core/spec.py", "jobs.py", "toolchain.py")]
     for path in sources + sorted(compiler.parent.glob("kernels/**/*.py")):
         digest.update(path.read_bytes())
     for package in ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):

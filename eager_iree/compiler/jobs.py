@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 from ..core.spec import Spec
 from ..core.target import Target
-from ..kernels import linalg as program
 from ..kernels import module as executable
 from ..kernels.gpu import module as gpu_module
 from ..kernels.importer import to_torch_dialect
+from ..kernels.linalg import read_linalg
 from . import toolchain
 
 
 def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequence[tuple[str, Spec, str]]) -> bytes:
     """One IREE module for (symbol, spec, label) triples. Linking costs 0.2 s however many there are."""
-    programs = []
+    formulas = []
     for symbol, spec, label in kernels:
         linalg = toolchain.lower_to_linalg(to_torch_dialect(spec, label), announce)
-        programs.append((symbol, spec, program.read_linalg(linalg, spec)))
-    source = executable.write_module(programs, target, toolchain.executable_target(target))
+        formulas.append((symbol, spec, read_linalg(linalg, spec)))
+    source = executable.write_module(formulas, target, toolchain.executable_target(target))
     start = executable.FIRST_PHASE
     if target.device == "vulkan" and target.gpu is not None:
         spirv = toolchain.run_iree(source, target.flags, announce, start=start, stop=gpu_module.SPIRV_PHASE)

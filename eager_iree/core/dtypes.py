@@ -1,34 +1,19 @@
-"""The element types that kernels handle, and the types that they compute in."""
+"""The table of `elements` in terms of PyTorch's dtypes, and numbers in those types."""
 
 import ctypes
 
 import torch
 
+from .elements import ELEMENTS
 from .spec import Number
 
-NAMES = {
-    torch.bool: "i1",
-    torch.uint8: "ui8",
-    torch.int8: "si8",
-    torch.int16: "si16",
-    torch.int32: "si32",
-    torch.int64: "si64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-    torch.float64: "f64",
-}
-BY_NAME = {name: dtype for dtype, name in NAMES.items()}
-
-_WIDER = dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32)
-_WIDER |= dict.fromkeys((torch.float16, torch.bfloat16), torch.float32)
+BY_NAME: dict[str, torch.dtype] = {name: getattr(torch, element.torch_name) for name, element in ELEMENTS.items()}
+NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+_WIDER = {BY_NAME[name]: BY_NAME[element.wide] for name, element in ELEMENTS.items()}
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:
-    """The type that arithmetic on `dtype` runs in.
-
-    Half precision must accumulate in float32, and torch-mlir treats uint8 as signed in many ops.
-    """
+    """The type that arithmetic on `dtype` runs in."""
     return _WIDER.get(dtype, dtype)
 
 

@@ -20,16 +20,16 @@ Only IREE's CPU backend is given `attention`. Its loads are contiguous along the
 the keys. Its one integer scalar says how far past a query's position a key can lie and still be visible.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Kind = Literal["map", "rows", "columns", "serial", "matmul", "attention"]
-Step = Literal["fixed", "unit", "any", "across"]
+Stride = Literal["fixed", "unit", "any", "across"]
 Number = bool | int | float
 
 MAX_HEAD_SIZE = 256
-ITEM_SIZES = {"i1": 1, "ui8": 1, "si8": 1, "si16": 2, "si32": 4, "si64": 8}
-ITEM_SIZES |= {"f16": 2, "bf16": 2, "f32": 4, "f64": 8}
 
 
 class Binding(NamedTuple):
@@ -45,7 +45,7 @@ class Access(NamedTuple):
     ``across`` marks a load whose unit stride runs along the dimension before the lanes (k, in a matmul).
     """
 
-    step: Step
+    step: Stride
     per_row: bool
 
 
@@ -108,6 +108,20 @@ class Spec(NamedTuple):
     @property
     def rank(self) -> int:
         return sum(self.ranks)
+
+    @property
+    def groups(self) -> list[slice]:
+        """The loop dimensions of each of the `ranks`."""
+        return [slice(end - rank, end) for end, rank in zip(itertools.accumulate(self.ranks), self.ranks)]
+
+    def extents(self, sizes: Sequence[int]) -> list[int]:
+        """How many points each group of dimensions has in a launch."""
+        return [math.prod(sizes[group]) for group in self.groups]
+
+    @property
+    def operand_rank(self) -> int:
+        """The axes of an operand of the kernel's function: (outer), (outer, row), or a product's three."""
+        return min(sum(map(bool, self.ranks)), 3)
 
     @property
     def written(self) -> list[int]:

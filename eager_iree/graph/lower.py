@@ -12,9 +12,9 @@ import torch
 from ..core import dtypes
 from ..core import strides as st
 from ..core.program import Patch
-from ..core.spec import Access, Binding, Kind, Node, Number, Spec, Step, Store
+from ..core.spec import Access, Binding, Kind, Node, Number, Spec, Store, Stride
 from .nodes import Argument, Buffer, Place, Value
-from .schedule import Kernel
+from .schedule import Cluster
 
 Groups = list[list[int]]
 
@@ -37,7 +37,7 @@ class _Loops(NamedTuple):
     lane: list[int] | None
 
 
-def lower(kernel: Kernel) -> SizedSpec:
+def lower(kernel: Cluster) -> SizedSpec:
     product = next((node.attr for node in kernel.nodes if node.op == "matmul"), None)
     rank = len(kernel.domain)
     shape = kernel.domain + (product.depth if product else ())
@@ -87,7 +87,7 @@ def _sorted_dims(shape: st.Shape, places: list[Place]) -> list[int]:
     return sorted(dims, key=keys.__getitem__)
 
 
-def _loop_nest(kernel: Kernel, stores: list[Place], leaves: list[Place]) -> _Loops:
+def _loop_nest(kernel: Cluster, stores: list[Place], leaves: list[Place]) -> _Loops:
     shape = kernel.domain
     in_order = kernel.writes[0].serial or (kernel.anchor is not None and kernel.anchor.kind == "scan")
     row_dims = kernel.writes[0].serial if kernel.anchor is None else kernel.anchor.dims
@@ -165,7 +165,7 @@ class _Builder:
         self.bindings[buffer, dtype] = written or self.bindings.get((buffer, dtype), False)
         return list(self.bindings).index((buffer, dtype))
 
-    def access(self, place: Place, step: Step | None = None) -> int:
+    def access(self, place: Place, step: Stride | None = None) -> int:
         if place.buffer is not None and place.buffer.slot is not None:
             self.patches.append(Patch(len(self.scalars), place.buffer.slot))
         strides = [place.strides[group[-1]] if group else 0 for group in self.dims]
@@ -179,7 +179,7 @@ class _Builder:
         self.accesses.append(Access(step, per_row=rows > 0 and not any(strides[-rows:])))
         return len(self.accesses) - 1
 
-    def _turned(self, place: Place) -> Step | None:
+    def _turned(self, place: Place) -> Stride | None:
         line, lane = self.dims[-2:]
         if self.loops.kind == "map" and line and place.strides[line[-1]] == 1 and place.strides[lane[-1]] not in (0, 1):
             return "across"
@@ -190,10 +190,10 @@ class _Builder:
 
     def add_operands(self, operands: list[Place], dtype: torch.dtype) -> None:
         _, _, n, k = self.loops.groups
-        right: Step = "any"
+        right: Stride = "any"
         if len(k) == 1:
             right = "unit" if not n[0] or operands[1].strides[n[0][-1]] == 1 else "across"
-        steps: list[Step] = ["any", right]
+        steps: list[Stride] = ["any", right]
         for place, step in zip(operands, steps):
             node = self.node("load", dtype, attr=(self.binding(place.buffer, dtype), self.access(place, step)))
             wide = dtypes.widened(dtype)

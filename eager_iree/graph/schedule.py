@@ -16,7 +16,7 @@ _MAX_BUFFERS = 24
 
 
 @dataclass(eq=False)
-class Kernel:
+class Cluster:
     writes: list[Write]
     nodes: dict[Value, None]
     anchor: Anchor | None
@@ -37,7 +37,7 @@ class Kernel:
         return ((buffer, node) for node in self.nodes for buffer in node.sources)
 
 
-def schedule(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:
+def schedule(targets: Sequence[Buffer], done: set[Buffer]) -> list[Cluster]:
     """The kernels that fill `targets`, given that the buffers `done` are filled. Adds to `done`."""
     while True:
         kernels = _merge(_collect(targets, done))
@@ -46,11 +46,11 @@ def schedule(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:
             return _as_needed(kernels)
 
 
-def _as_needed(kernels: list[Kernel]) -> list[Kernel]:
+def _as_needed(kernels: list[Cluster]) -> list[Cluster]:
     """Makes each temporary as late as it can and uses it as early, so that few are alive at once."""
-    last: dict[Buffer, Kernel] = {}
-    needs: dict[Kernel, list[Kernel]] = {}
-    users: dict[Kernel, list[Kernel]] = {kernel: [] for kernel in kernels}
+    last: dict[Buffer, Cluster] = {}
+    needs: dict[Cluster, list[Cluster]] = {}
+    users: dict[Cluster, list[Cluster]] = {kernel: [] for kernel in kernels}
     in_place = [kernel for kernel in kernels if any(write.buffer.slot is not None for write in kernel.writes)]
     for kernel in kernels:
         buffers = [write.buffer for write in kernel.writes] + [buffer for buffer, _ in kernel.reads()]
@@ -58,7 +58,7 @@ def _as_needed(kernels: list[Kernel]) -> list[Kernel]:
         for need in needs[kernel] if kernel not in in_place else ():
             users[need].append(kernel)
         last.update({write.buffer: kernel for write in kernel.writes if write.buffer.slot is None})
-    order: dict[Kernel, None] = {}
+    order: dict[Cluster, None] = {}
     stack = in_place[::-1] + [kernel for kernel in reversed(kernels) if not users[kernel] and kernel not in in_place]
     while stack:
         kernel = stack[-1]
@@ -71,19 +71,19 @@ def _as_needed(kernels: list[Kernel]) -> list[Kernel]:
     return list(order)
 
 
-def _kernel_of(write: Write) -> Kernel:
-    kernel = Kernel([write], {}, None)
+def _kernel_of(write: Write) -> Cluster:
+    kernel = Cluster([write], {}, None)
     kernel.nodes = dict.fromkeys(walk(write.roots, kernel.resolve))
     kernel.anchor = next((n.anchor for n in kernel.nodes if n.op in ("reduce", "scan", "matmul")), None)
     return kernel
 
 
-def _collect(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:
+def _collect(targets: Sequence[Buffer], done: set[Buffer]) -> list[Cluster]:
     """One kernel per write, each with the depth of the longest chain of temporaries that it needs."""
-    kernels: dict[Buffer, list[Kernel]] = {}
+    kernels: dict[Buffer, list[Cluster]] = {}
     needs: dict[Buffer, list[Buffer]] = {}
     depths: dict[Buffer, int] = {}
-    order: list[Kernel] = []
+    order: list[Cluster] = []
     stack = [target for target in reversed(targets) if target not in done]
     while stack:
         buffer = stack[-1]
@@ -113,11 +113,11 @@ def _collect(targets: Sequence[Buffer], done: set[Buffer]) -> list[Kernel]:
     return sorted(order, key=lambda kernel: (kernel.depth, kernel.anchor is None and _is_single(kernel)))
 
 
-def _is_single(kernel: Kernel) -> bool:
+def _is_single(kernel: Cluster) -> bool:
     return all(write.index is None and len(write.buffer.writes) == 1 for write in kernel.writes)
 
 
-def _can_join(host: Kernel, kernel: Kernel) -> bool:
+def _can_join(host: Cluster, kernel: Cluster) -> bool:
     if host.depth != kernel.depth or kernel.anchor not in (None, host.anchor):
         return False
     shape = kernel.writes[0].shape
@@ -130,8 +130,8 @@ def _can_join(host: Kernel, kernel: Kernel) -> bool:
     return len(buffers) + len(host.writes) < _MAX_BUFFERS
 
 
-def _merge(kernels: list[Kernel]) -> list[Kernel]:
-    merged: list[Kernel] = []
+def _merge(kernels: list[Cluster]) -> list[Cluster]:
+    merged: list[Cluster] = []
     for kernel in kernels:
         hosts = [host for host in merged if _can_join(host, kernel)]
         for host in hosts[:1]:
@@ -148,9 +148,9 @@ def _merge(kernels: list[Kernel]) -> list[Kernel]:
     return sorted(merged, key=lambda k: (k.depth, any(w.buffer.slot is not None for w in k.writes)))
 
 
-def _store_shared_anchors(kernels: list[Kernel]) -> bool:
+def _store_shared_anchors(kernels: list[Cluster]) -> bool:
     """Stores the reductions and products that several kernels would each compute."""
-    owner: dict[Value, Kernel] = {}
+    owner: dict[Value, Cluster] = {}
     changed = False
     for kernel in kernels:
         for node in kernel.nodes:
@@ -167,7 +167,7 @@ def _reads_own_element(node: Value, write: Write) -> bool:
     return node.attr._replace(strides=st.pad(node.attr.strides, len(write.shape))) == write.place
 
 
-def _spill_hazards(kernels: list[Kernel]) -> bool:
+def _spill_hazards(kernels: list[Cluster]) -> bool:
     """Makes the first kernel that would see an operand's new contents compute into temporaries."""
     written: set[Buffer] = set()
     for kernel in kernels:

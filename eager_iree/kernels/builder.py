@@ -74,6 +74,10 @@ def type_of(element: str, lanes: int) -> str:
     return f"vector<{lanes}x{element}>" if lanes else element
 
 
+def bytes_of(element: str) -> int:
+    return int(element[1:]) // 8
+
+
 def _literal(value: float, element: str) -> str:
     if element == "i1":
         return "true" if value else "false"
@@ -178,10 +182,11 @@ class Builder:
         """A mask of the first `count` lanes."""
         return self.iota(lanes, "i32") < count.min(lanes).cast("arith.index_cast", "i32")
 
-    def stack(self, count: int, element: str) -> Memory:
-        memory = Memory(self._fresh(element).name, f"memref<{count}x{element}>", element)
-        properties = "<{alignment = 64 : i64, operandSegmentSizes = array<i32: 0, 0>}>"
-        self._entry.append(f'{memory.name} = "memref.alloca"() {properties} : () -> {memory.type}')
+    def local(self, count: int, element: str, alignment: int) -> Memory:
+        type_ = f"memref<{count}x{element}, #iree_codegen.workgroup_local>"
+        memory = Memory(self._fresh(element).name, type_, element)
+        properties = f"<{{alignment = {alignment} : i64, operandSegmentSizes = array<i32: 0, 0>}}>"
+        self._entry.append(f'{memory.name} = "memref.alloc"() {properties} : () -> {type_}')
         return memory
 
     def load(self, memory: Memory, at: Register | int, lanes: int = 0, mask: Register | None = None) -> Register:

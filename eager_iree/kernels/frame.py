@@ -1,22 +1,31 @@
 """What every kernel starts with: its bindings, its scalars, and its share of the work.
 
-The last binding holds the launch's scalars, one 64-bit word each, followed by three tile sizes.
+How to call a kernel:
+
+- Its bindings are the spec's storages, in order, and then one that holds a `Grid`'s words, 64 bits each.
+- It is dispatched over `Grid.groups` workgroups along x. On the CPU any other count is right too, since a
+  workgroup loops over the tiles; it reads only `workgroup_id_x`, `workgroup_count_x`, `binding_ptrs` and
+  `local_memory` of IREE's executable-library ABI, and nothing of the environment.
+- A CPU kernel keeps no arrays on the stack. Its scratch is the workgroup's `local_memory`, and its export declares
+  how much it needs, which is never more than `SCRATCH_BYTES`. IREE's drivers supply that themselves, `local-task`
+  up to its flag `--task_worker_local_memory`, which by default is the size of the L2 cache.
+- A caller that bypasses the drivers gives each thread `SCRATCH_BYTES` of its own, best aligned to 64. They need
+  not be cleared, and hold nothing from one call to the next.
 """
 
 from typing import NamedTuple
 
+from ..core.elements import ELEMENTS
 from ..core.spec import Spec
-from .builder import Builder, Register
-from .linalg import Program
+from .builder import Builder, Memory, Register, bytes_of
+from .linalg import Formula
 
-# bfloat16 travels as its bits: few targets load it, and none of ours computes in it. On a GPU,
-# so does float16.
-STORAGE_TYPES = {"i1": "i8", "ui8": "i8", "si8": "i8", "si16": "i16", "si32": "i32", "si64": "i64"}
-STORAGE_TYPES |= {"f16": "f16", "bf16": "i16", "f32": "f32", "f64": "f64"}
+SCRATCH_BYTES = 1 << 19
+_CACHE_LINE = 64
 
 
 class Machine(NamedTuple):
-    """`vector_bytes` is 0 on a GPU, where each thread computes scalars."""
+    """What an emitter knows of its target. `vector_bytes` is 0 on a GPU, where each thread computes scalars."""
 
     vector_bytes: int
     registers: int
@@ -28,11 +37,14 @@ class Machine(NamedTuple):
 
 
 class Frame:
-    def __init__(self, spec: Spec, program: Program, machine: Machine, layout: str) -> None:
-        self.spec, self.program, self.machine = spec, program, machine
+    """One kernel's function while it is written, with its bindings and scalars loaded."""
+
+    def __init__(self, spec: Spec, formula: Formula, machine: Machine, layout: str) -> None:
+        self.spec, self.formula, self.machine = spec, formula, machine
         self.builder = b = Builder()
-        stored = STORAGE_TYPES | ({"f16": "i16"} if machine.is_gpu else {})
-        elements = [stored[binding.dtype] for binding in spec.bindings] + ["i64"]
+        self.scratch_bytes = 0
+        stored = [ELEMENTS[binding.dtype] for binding in spec.bindings]
+        elements = [element.on_gpu if machine.is_gpu else element.on_cpu for element in stored] + ["i64"]
         # Only the types need a length: the scheduler has kept every access within its storage.
         length = (1 << 31) - 1 if machine.is_gpu else 1 << 56
         *self.bindings, self.words = (b.binding(layout, i, element, length) for i, element in enumerate(elements))
@@ -53,3 +65,10 @@ class Frame:
     def launch_word(self, number: int) -> Register:
         """One of the three words that follow the scalars."""
         return self.builder.index(self.builder.load(self.words, self.spec.geometry_length + len(self.values) + number))
+
+    def scratch(self, count: int, element: str) -> Memory:
+        """An array in a CPU workgroup's local memory."""
+        self.scratch_bytes += -(-count * bytes_of(element) // _CACHE_LINE) * _CACHE_LINE
+        if self.scratch_bytes > SCRATCH_BYTES:
+            raise ValueError(f"the kernel needs more than {SCRATCH_BYTES:,} bytes of scratch")
+        return self.builder.local(count, element, _CACHE_LINE)

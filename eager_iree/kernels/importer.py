@@ -6,10 +6,8 @@ stores write. Strides are left to the backend, since torch-mlir cannot lower `as
 
 import struct
 
+from ..core.elements import ELEMENTS
 from ..core.spec import REDUCTIONS, SCANS, Node, Spec
-
-_SCALAR_TYPES = {"ui8": 0, "si8": 1, "si16": 2, "si32": 3, "si64": 4, "f16": 5, "f32": 6, "f64": 7}
-_SCALAR_TYPES |= {"i1": 11, "bf16": 15}
 
 _CONSTANTS = {
     "%one": ("torch.constant.int 1", "!torch.int"),
@@ -20,8 +18,8 @@ _CONSTANTS = {
     "%trunc": ('torch.constant.str "trunc"', "!torch.str"),
     "%row": ("torch.prim.ListConstruct %one : (!torch.int) -> !torch.list<int>", "!torch.list<int>"),
 }
-# Its operands have a batch dimension before the rows.
-_ATTENTION_CONSTANTS = {"%row": (_CONSTANTS["%row"][0].replace("%one", "%two"), _CONSTANTS["%row"][1])}
+# A product's operands have a batch dimension before the rows.
+_BATCHED_CONSTANTS = {"%row": (_CONSTANTS["%row"][0].replace("%one", "%two"), _CONSTANTS["%row"][1])}
 
 # A node's ATen op, and the constants that follow its operands. Other nodes have their op's name.
 _OPS = {
@@ -78,11 +76,13 @@ def _literal(node: Node) -> str:
 
 def to_torch_dialect(spec: Spec, label: str = "") -> str:
     """A module with one function, `@kernel`. `label` names the op that it was made for."""
-    full = {"map": "?", "matmul": "?,?,?", "attention": "?,?,?"}.get(spec.kind, "?,?")
+    full = ",".join("?" * spec.operand_rank)
     shapes = {SCALAR: "", PER_ROW: full[:-1] + "1", FULL: full}
-    known = _CONSTANTS | (_ATTENTION_CONSTANTS if spec.kind == "attention" else {})
+    known = _CONSTANTS | (_BATCHED_CONSTANTS if spec.operand_rank == 3 else {})
     types = {name: type_ for name, (_, type_) in known.items()}
-    scores = next(node for node in spec.nodes if node.op == "matmul") if spec.kind == "attention" else None
+    # Of an attention's two products, the first takes its right operand transposed.
+    products = [node for node in spec.nodes if node.op == "matmul"]
+    scores = products[0] if len(products) == 2 else None
     for i, (node, level) in enumerate(zip(spec.nodes, levels(spec))):
         types[f"%{i}"] = f"!torch.vtensor<[{shapes[level]}],{node.dtype}>"
     parameters, body, used = [], [], {"%one"}
@@ -104,7 +104,7 @@ def to_torch_dialect(spec: Spec, label: str = "") -> str:
             op, operands = "index.Tensor_hacked_twin", [f"%storage{i}", f"%index{i}"]
         elif node.op == "cast":
             types[f"%dtype{i}"] = "!torch.int"
-            body.append(f"%dtype{i} = torch.constant.int {_SCALAR_TYPES[node.dtype]}")
+            body.append(f"%dtype{i} = torch.constant.int {ELEMENTS[node.dtype].code}")
             op, operands = "to.dtype", [*operands, f"%dtype{i}", "%false", "%false", "%none"]
         elif node is scores:
             keys = types["%keys"] = types[operands[1]]

@@ -1,16 +1,21 @@
-"""Reads the linalg that torch-mlir made of a kernel as one scalar program.
+"""Reads the linalg that torch-mlir made of a kernel as one scalar formula.
 
 Every tensor in it spans the kernel's whole domain, or its rows, or is a scalar. So a tensor can stand
 for its element at the current point, and the bodies of the generics chain into one list.
 """
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..core.spec import Spec
 
+if TYPE_CHECKING:
+    from torch_mlir import ir
+
 
 class Instruction(NamedTuple):
-    """`op` is an arith or math op, with its predicate as `attr`, or one of:
+    """One scalar operation. `op` is an arith or math op, with its predicate as `attr`, or one of:
 
     - ``parameter`` and ``take``, with the spec's node as `attr`;
     - ``constant``, with its number;
@@ -24,31 +29,32 @@ class Instruction(NamedTuple):
     attr: Any = None
 
 
-class Program(NamedTuple):
-    """`results` gives the instruction of each spec node that a store uses."""
+class Formula(NamedTuple):
+    """A kernel's arithmetic at one point. `results` gives the instruction of each spec node that a store uses."""
 
     instructions: list[Instruction]
     results: dict[int, int]
 
 
+_LOOPS = ("linalg.generic", "tm_tensor.scan")
 _RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "tensor.from_elements")
 
 
-def _element(value: Any) -> str:
+def _element(value: ir.Value) -> str:
     return str(getattr(value.type, "element_type", value.type))
 
 
 class _Reader:
-    def __init__(self, spec: Spec, arguments: list[Any]) -> None:
+    def __init__(self, spec: Spec, arguments: list[ir.Value]) -> None:
         self.instructions: list[Instruction] = []
         self.nodes = {argument: spec.nodes[node] for argument, node in zip(arguments, spec.parameters)}
-        self.numbers: dict[Any, int] = {}
+        self.numbers: dict[ir.Value, int] = {}
 
-    def add(self, op: str, value: Any, args: tuple[int, ...] = (), attr: Any = None) -> int:
+    def add(self, op: str, value: ir.Value, args: tuple[int, ...] = (), attr: Any = None) -> int:
         self.instructions.append(Instruction(op, _element(value), args, attr))
         return len(self.instructions) - 1
 
-    def read(self, value: Any) -> int:
+    def read(self, value: ir.Value) -> int:
         if value not in self.numbers:
             if value in self.nodes:
                 self.numbers[value] = self.add("parameter", value, attr=self.nodes[value])
@@ -56,7 +62,7 @@ class _Reader:
                 self.numbers[value] = self._read_result(value, value.owner.operation)
         return self.numbers[value]
 
-    def _read_result(self, value: Any, op: Any) -> int:
+    def _read_result(self, value: ir.Value, op: ir.Operation) -> int:
         name, operands = op.name, list(op.operands)
         if name == "arith.constant":
             number = op.attributes["value"]
@@ -66,14 +72,14 @@ class _Reader:
             return self.read(operands[0])
         if name == "linalg.batch_matmul":
             return self.add("matmul", value)
-        if name in ("linalg.generic", "tm_tensor.scan"):
+        if name in _LOOPS:
             return self._read_loop(value, op, operands)
         if not name.startswith(("arith.", "math.")):
             raise NotImplementedError(f"cannot schedule {name}")
         predicate = op.attributes["predicate"].value if name.startswith("arith.cmp") else None
         return self.add(name, value, tuple(self.read(operand) for operand in operands), predicate)
 
-    def _read_loop(self, value: Any, op: Any, operands: list[Any]) -> int:
+    def _read_loop(self, value: ir.Value, op: ir.Operation, operands: list[ir.Value]) -> int:
         block = op.regions[0].blocks[0]
         body = [inner.operation for inner in block.operations]
         result = body[-1].operands[0]
@@ -90,8 +96,12 @@ class _Reader:
         return self.read(result)
 
 
-def read_linalg(module: Any, spec: Spec) -> Program:
+def read_linalg(module: ir.Module, spec: Spec) -> Formula:
     block = module.body.operations[0].regions[0].blocks[0]
     reader = _Reader(spec, list(block.arguments))
+    # In order, so that a long chain of operations is not a deep recursion.
+    for inner in block.operations:
+        if inner.operation.name in _LOOPS:
+            reader.read(inner.results[0])
     returned = block.operations[len(block.operations) - 1].operands
-    return Program(reader.instructions, {node: reader.read(v) for node, v in zip(spec.results, returned)})
+    return Formula(reader.instructions, {node: reader.read(v) for node, v in zip(spec.results, returned)})

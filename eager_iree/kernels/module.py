@@ -10,15 +10,15 @@ from collections.abc import Iterator, Sequence
 
 from ..core.spec import Spec
 from ..core.target import Target
+from . import table
 from .builder import Builder
-from .cpu import attention, loops, matmul, ring
-from .cpu.constants import STACK_BYTES
+from .cpu import ring
+from .cpu.rounding import contract_series
 from .frame import Frame, Machine
-from .gpu import loops as gpu_loops
-from .gpu import matmul as gpu_matmul
 from .gpu import module as gpu_module
 from .gpu.team import THREADS
-from .linalg import Program
+from .linalg import Formula
+from .rewrite import rewrite
 
 # The module is already cut into dispatches and scheduled, which is what the earlier phases do.
 FIRST_PHASE = "executable-configurations"
@@ -58,11 +58,17 @@ module @kernels {{
 }}
 """
 
+# Without a `dispatch_config`, IREE takes a GPU kernel to have one workgroup, and gives a CPU kernel no local memory.
 _FUNCTION = """\
         func.func @{symbol}() attributes {{translation_info =
             #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{workgroup}>}} {{
 {body}
           return
+        }}
+        iree_codegen.dispatch_config @{symbol} {{
+        ^bb0(%groups: index):
+          %one = arith.constant 1 : index
+          iree_codegen.yield %groups, %one, %one : index, index, index
         }}"""
 
 _HOST = """\
@@ -100,42 +106,36 @@ def _host_function(symbol: str, count: int) -> str:
 
 
 def _bodies(
-    kernels: Sequence[tuple[str, Spec, Program]], machine: Machine, x86: bool
+    kernels: Sequence[tuple[str, Spec, Formula]], target: Target, machine: Machine, x86: bool
 ) -> Iterator[tuple[str, int, Builder]]:
     """The symbol, the number of bindings and the code of each function."""
-    for symbol, spec, program in kernels:
+    for symbol, spec, formula in kernels:
         count = len(spec.bindings) + 1
-        frame = Frame(spec, program, machine, f"#layout{count}")
-        if machine.is_gpu:
-            (gpu_matmul if spec.kind == "matmul" else gpu_loops).emit(frame)
-        else:
-            {"matmul": matmul, "attention": attention}.get(spec.kind, loops).emit(frame)
+        frame = Frame(spec, formula if machine.is_gpu else contract_series(formula), machine, f"#layout{count}")
+        table.schedule_for(spec, target).emit(frame)
         yield symbol, count, frame.builder
     if not machine.is_gpu:
         yield "serve", 1, ring.serve("#layout1", x86)
         yield "locate", 1, ring.locate("#layout1", [symbol for symbol, _, _ in kernels])
 
 
-def write_module(kernels: Sequence[tuple[str, Spec, Program]], target: Target, attribute: str) -> str:
+def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, attribute: str) -> str:
     """`attribute` is the target's `#hal.executable.target`."""
     machine, x86 = _machine(target, attribute), "x86_64" in attribute
     if target.gpu is not None:
         attribute = gpu_module.executable_target(target.device, target.gpu)
     else:
-        limit = f"max_stack_allocation_size = {STACK_BYTES} : i64"
-        settings = f"{limit}, debug_symbols = false, link_ukernel_bitcode = false"
-        attribute = re.sub(r"max_stack_allocation_size = \d+ : i64", settings, attribute)
+        settings = "debug_symbols = false, link_ukernel_bitcode = false"
+        attribute = rewrite(r"\btarget_triple = ", rf"{settings}, \g<0>", attribute)
     workgroup = f" workgroup_size = [{THREADS}, 1, 1]" if target.is_gpu else ""
     functions, hosts = ([], [gpu_module.BARRIER]) if target.is_gpu else ([ring.jump(x86)], [])
     layouts, exports = {}, []
-    for ordinal, (symbol, count, body) in enumerate(_bodies(kernels, machine, x86)):
+    for ordinal, (symbol, count, body) in enumerate(_bodies(kernels, target, machine, x86)):
         layout = f"#layout{count}"
         bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * count)
         layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"
         exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
         functions.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=body.text(" " * 10)))
-        if target.is_gpu:
-            functions.append(gpu_module.ANY_GROUP_COUNT.format(symbol=symbol))
         hosts.append(_host_function(symbol, count))
     return _MODULE.format(
         target=attribute,

@@ -1,4 +1,4 @@
-"""Evaluates a kernel's program at one point of its loop nest, for one vector of lanes."""
+"""Evaluates a kernel's formula at one point of its loop nest, for one vector of lanes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..core.spec import Node, Store
 from .builder import Memory, Register, Registers
+from .cpu.rounding import rounded
 from .frame import Frame
 from .gpu import math as gpu_math
 from .linalg import Instruction
@@ -83,7 +84,7 @@ class Point:
 
     def compute(self, numbers: Iterable[int]) -> None:
         """Evaluates these instructions and all that they need."""
-        instructions = self.frame.program.instructions
+        instructions = self.frame.formula.instructions
         needed, stack = set(), list(numbers)
         while stack:
             number = stack.pop()
@@ -179,7 +180,7 @@ class Point:
             return _to_bfloat(operands[0])
         if element == "f16" and machine.is_gpu:
             return gpu_math.to_half(operands[0])
-        if (source := self.frame.program.instructions[args[0]].type) in ("f16", "bf16"):
+        if (source := self.frame.formula.instructions[args[0]].type) in ("f16", "bf16"):
             return widen(operands[0], source)
         if op == "arith.divsi" and self.mask is not None and operands[1].lanes:
             operands[1] = b.select(self.mask, operands[1], 1)
@@ -188,14 +189,15 @@ class Point:
         elif (replaced := gpu_math.replace(op, element, operands, machine.has_f64)) is not None:
             return replaced
         properties = "" if attr is None else f" <{{predicate = {attr} : i64}}>"
-        return b.op(op, *operands, element=element, properties=properties)
+        result = b.op(op, *operands, element=element, properties=properties)
+        return result if machine.is_gpu else rounded(op, result)
 
     def prepare(self, stores: Iterable[Store]) -> None:
         """Evaluates what the stores need. In-place kernels must load everything before they store."""
-        self.compute(self.frame.program.results[node] for store in stores for node in store.nodes)
+        self.compute(self.frame.formula.results[node] for store in stores for node in store.nodes)
 
     def store(self, store: Store) -> None:
-        b, results = self.builder, self.frame.program.results
+        b, results = self.builder, self.frame.formula.results
         memory = self.frame.bindings[store.binding]
         at = self.known[results[store.index]] if store.index is not None else self.address(store.access or 0)
         value = self.value(results[store.value])
@@ -229,7 +231,7 @@ class Point:
 def uniform_instructions(frame: Frame) -> list[int]:
     """The instructions that do not vary along the lanes, and can be computed before a loop over them."""
     uniform: set[int] = set()
-    for number, (op, _, args, attr) in enumerate(frame.program.instructions):
+    for number, (op, _, args, attr) in enumerate(frame.formula.instructions):
         if op == "parameter":
             same = attr.op == "scalar" or frame.spec.accesses[attr.attr[-1]].step == "fixed"
         else:
@@ -243,7 +245,7 @@ def row_stages(frame: Frame) -> tuple[list[int], list[bool]]:
     """For each instruction: how many passes over the row must come first, and whether it varies along it."""
     stages: list[int] = []
     moving: list[bool] = []
-    for op, _, args, attr in frame.program.instructions:
+    for op, _, args, attr in frame.formula.instructions:
         stages.append(max((stages[arg] for arg in args), default=0) + (op == "reduce"))
         if op == "parameter":
             moving.append(attr.op != "scalar" and not frame.spec.accesses[attr.attr[-1]].per_row)

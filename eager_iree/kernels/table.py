@@ -1,37 +1,55 @@
-"""What the rest of the package asks of the schedules."""
+"""The table of schedules, and what the rest of the package asks of them."""
 
-import functools
 from collections.abc import Sequence
-from typing import get_args
 
 from ..core.spec import Grid, Kind, Number, Spec
 from ..core.target import Target
-from ..errors import CompileError
-from .cpu import ring, tiling
-from .gpu import launch
+from .cpu.attention import CpuAttention
+from .cpu.loops import CpuLoops
+from .cpu.matmul import CpuMatmul
+from .gpu.elementwise import GpuElementwise
+from .gpu.matmul import GpuMatmul
+from .gpu.rows import GpuRows
+from .schedule import Schedule, beyond_limits
 
-_tiling = functools.lru_cache(maxsize=4096)(tiling.tile_for_cpu)
+# A kernel goes to the first that accepts it.
+SCHEDULES: tuple[Schedule, ...] = (
+    CpuLoops("map", along_row=False, vectors=1),
+    CpuLoops("rows", along_row=True, vectors=2),
+    # A step down the columns reads two cache lines, however narrow the vectors are.
+    CpuLoops("columns", along_row=False, lanes=32),
+    CpuLoops("serial", along_row=True),
+    CpuMatmul(),
+    CpuAttention(),
+    GpuElementwise(),
+    GpuRows("rows", adjacent=True),
+    GpuRows("columns", adjacent=False),
+    GpuRows("serial", adjacent=True),
+    GpuMatmul(),
+)
+
+_CPU_KINDS, _GPU_KINDS = (frozenset(s.kind for s in SCHEDULES if s.on_gpu == gpu) for gpu in (False, True))
 
 
 def kinds(target: Target | None) -> frozenset[Kind]:
     """The kinds of kernel that a target runs; with none, those that every backend must."""
-    return frozenset(kind for kind in get_args(Kind) if kind != "attention" or (target and not target.is_gpu))
+    if target is None:
+        return _CPU_KINDS & _GPU_KINDS
+    return _GPU_KINDS if target.is_gpu else _CPU_KINDS
+
+
+def schedule_for(spec: Spec, target: Target) -> Schedule:
+    for schedule in SCHEDULES:
+        if schedule.accepts(spec, target):
+            return schedule
+    raise beyond_limits(f"{target.device} has no {spec.kind} kernel")
 
 
 def check(spec: Spec, target: Target) -> None:
     """Raises `CompileError` for a kernel that needs what the target lacks."""
-    most = ring.SLOT_WORDS - ring.SLOT_HEADER - 1
-    if target.gpu is not None:
-        launch.check_kernel(spec, target.gpu)
-    elif len(spec.bindings) > most:
-        reason = f"the kernel needs {len(spec.bindings)} storages, and a launch holds {most}"
-        raise CompileError(reason, "the check of the device's limits")
+    schedule_for(spec, target).limits(spec, target)
 
 
 def grids(spec: Spec, scalars: Sequence[Number], target: Target, threads: int) -> list[Grid]:
     """The dispatches of one launch, in order. Raises `CompileError` if its sizes are beyond the target."""
-    if target.gpu is not None:
-        return [Grid(*dispatch) for dispatch in launch.dispatches(spec, scalars, target.gpu)]
-    sizes = tuple(map(int, scalars[: spec.rank]))
-    found = _tiling(spec, sizes, threads)
-    return [Grid((*scalars, *found.sizes), found.groups, tiling.microseconds(spec, sizes))]
+    return schedule_for(spec, target).grid(spec, scalars, target, threads)

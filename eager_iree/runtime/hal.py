@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from ..core.device import Launcher
+from ..core.elements import ELEMENTS
 from ..core.spec import Grid, Spec
 from ..core.target import Target
 from .array import BlockArray
@@ -22,8 +23,6 @@ from .memory import Block, Pool, fitting
 # A launch's dispatches, given the number of CPU threads.
 Grids = Callable[[int], list[Grid]]
 T = TypeVar("T")
-
-_WORD_FORMATS = {"f32": "f4x", "f64": "d"}
 
 
 def keep_forever(handle: T) -> T:
@@ -40,7 +39,7 @@ NO_RESULTS = keep_forever(rt.VmVariantList(0))
 @functools.lru_cache(maxsize=4096)
 def scalar_packer(spec: Spec) -> struct.Struct:
     """Packs a launch's scalars and its three tile sizes as the words that its kernel reads."""
-    values = "".join(_WORD_FORMATS.get(dtype, "q") for dtype in spec.value_dtypes)
+    values = "".join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)
     return struct.Struct(f"<{spec.geometry_length}q{values}3q")
 
 

@@ -6,22 +6,50 @@ across lanes. A few queries, as in generation, go one by one with lanes along th
 """
 
 import functools
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ...core.spec import MAX_HEAD_SIZE
-from ..builder import Memory, Register, Registers, dot, product, unravel
+from ...core.spec import MAX_HEAD_SIZE, Kind, Spec
+from ..builder import Memory, Register, Registers, bytes_of, dot, product, unravel
 from ..frame import Frame
 from ..point import Point, combine, widen
-from .constants import TILE_ROWS
-from .tiles import Range, for_each_tile
+from .tiles import CpuSchedule, Range, Tiling, for_each_tile
 
 _QUERY, _KEY, _FEATURE = 3, 4, 5
-_BLOCK_KEYS = 16 * TILE_ROWS
-_THIN_VECTORS = 4
 
 
-def emit(frame: Frame) -> None:
-    _Attention(frame).emit()
+class Tuning(NamedTuple):
+    """The sizes of an attention's blocks and tiles."""
+
+    tile_queries: int = 64
+    # Both products keep `tile_rows` keys or features in registers, and a block is a multiple of that.
+    tile_rows: int = 6
+    block_keys: int = 96
+    # A query on its own sums this many vectors of features at a time.
+    thin_vectors: int = 4
+
+
+@dataclass(eq=False)
+class CpuAttention(CpuSchedule):
+    """Tiles of batch and queries."""
+
+    kind: Kind = "attention"
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def extents(self, spec: Spec, sizes: Sequence[int]) -> tuple[int, ...]:
+        return math.prod(sizes[:_QUERY]), sizes[_QUERY], 1
+
+    def microseconds(self, spec: Spec, sizes: Sequence[int]) -> float:
+        batch, queries, keys, features = spec.extents(sizes)
+        return batch * keys * (queries * (2 * features + 30) / 40e3 + features / 3e3)
+
+    def cut(self, spec: Spec, whole: Tiling, wanted: int, threads: int) -> Tiling:
+        return whole.cut(0, 1, wanted).cut(1, self.tuning.tile_queries, wanted)
+
+    def emit(self, frame: Frame) -> None:
+        _Attention(frame, self.tuning).emit()
 
 
 def _add(a: Register, b: Register) -> Register:
@@ -31,7 +59,7 @@ def _add(a: Register, b: Register) -> Register:
 _larger = functools.partial(combine, "arith.maximumf")
 
 
-class _Operand:
+class _Matrix:
     """A load of the spec, seen within one batch. Its last dimension is contiguous."""
 
     def __init__(self, frame: Frame, number: int, batch: Registers) -> None:
@@ -49,29 +77,30 @@ class _Operand:
 
 
 class _Attention:
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.b, self.instructions = frame, frame.builder, frame.program.instructions
+    def __init__(self, frame: Frame, tuning: Tuning) -> None:
+        self.frame, self.b, self.instructions = frame, frame.builder, frame.formula.instructions
+        self.tuning = tuning
         self.keys, self.features = frame.sizes[_KEY:]
         reductions = {found.attr[0]: i for i, found in enumerate(self.instructions) if found.op == "reduce"}
-        # These are instructions: the program says what a score and a weight are, and what is stored.
+        # These are instructions: the formula says what a score and a weight are, and what is stored.
         self.peak, self.total = reductions["arith.maximumf"], reductions["arith.addf"]
         self.score, self.weight = (self.instructions[number].args[0] for number in (self.peak, self.total))
         (self.product,) = self._under([self.score], "matmul")
-        (self.mix,) = set(self._under(frame.program.results.values(), "matmul")) - {self.product}
+        (self.mix,) = set(self._under(frame.formula.results.values(), "matmul")) - {self.product}
         self.masks = [i for i in self._under([self.score], "parameter") if self.instructions[i].attr.op == "load"]
         (self.reach,) = (self.b.index(value) for value in frame.values if value.element == "i64")
         self.element = self.instructions[self.product].type
-        self.lanes = frame.machine.vector_bytes // (8 if self.element == "f64" else 4)
+        self.lanes = frame.machine.vector_bytes // bytes_of(self.element)
         self.vectors = frame.machine.registers // 8
         self.width = self.lanes * self.vectors
         self.zero, self.lowest = (self.b.const(x, self.element, self.lanes) for x in (0, float("-inf")))
-        padded = MAX_HEAD_SIZE + _THIN_VECTORS * self.lanes
+        padded = MAX_HEAD_SIZE + tuning.thin_vectors * self.lanes
         # Each of these has `width` queries in a row, or else one query's numbers.
         self.packed, self.sums, self.scores, self.peaks, self.totals, self.factors = (
-            self.b.stack(rows * self.width, self.element) for rows in (padded, padded, _BLOCK_KEYS, 1, 1, 1)
+            frame.scratch(rows * self.width, self.element) for rows in (padded, padded, tuning.block_keys, 1, 1, 1)
         )
         self.turned = [
-            self.b.stack(_BLOCK_KEYS * self.lanes, frame.bindings[self.instructions[i].attr.attr[0]].element)
+            frame.scratch(tuning.block_keys * self.lanes, frame.bindings[self.instructions[i].attr.attr[0]].element)
             for i in self.masks
         ]
 
@@ -87,7 +116,7 @@ class _Attention:
 
         def one_batch(number: Register, queries: Range) -> None:
             self.batch = unravel(number, frame.sizes[:_QUERY])
-            self.query, self.key, self.value = (_Operand(frame, node, self.batch) for node in (*first, second[1]))
+            self.query, self.key, self.value = (_Matrix(frame, node, self.batch) for node in (*first, second[1]))
 
             def panel(rows: Range) -> None:
                 few = rows[1] - rows[0] < max(self.lanes // 2, 2)
@@ -107,14 +136,14 @@ class _Attention:
         return Point(self.frame, [], known={self.score: score, self.peak: peak}).value(self.weight)
 
     def _visible_blocks(self, last_query: Register, body: Callable[[Range], None]) -> None:
-        self.b.chunks((self.b.const(0), self.keys.min(last_query + self.reach + 1)), _BLOCK_KEYS, body)
+        self.b.chunks((self.b.const(0), self.keys.min(last_query + self.reach + 1)), self.tuning.block_keys, body)
 
     def _finish(self, query: Register, column: Register, sums: Memory, at: Register) -> None:
         """Stores the results of the query whose peak and total are in `column`, and whose sums start `at`."""
         b, frame = self.b, self.frame
         known = {self.peak: b.load(self.peaks, column), self.total: b.load(self.totals, column)}
         point = Point(frame, [*self.batch, query, b.const(0), b.const(0)], known=known)
-        results = frame.program.results
+        results = frame.formula.results
         mixed = [store for store in frame.spec.stores if self.mix in self._under([results[store.value]], "matmul")]
         point.finish(store for store in frame.spec.stores if store not in mixed)
 
@@ -136,14 +165,16 @@ class _Attention:
                     b.store(self.packed, (feature + i) * width + column, vector)
 
             b.lane_loop(0, self.features, lanes, square, peel=False)
-            b.loop(0, self.features + TILE_ROWS, 1, lambda i: b.store(self.sums, i * width + column, self.zero))
+            b.loop(
+                0, self.features + self.tuning.tile_rows, 1, lambda i: b.store(self.sums, i * width + column, self.zero)
+            )
             b.store(self.peaks, column, self.lowest)
             b.store(self.totals, column, self.zero)
 
         def block(keys: Range) -> None:
-            b.loop(*keys, TILE_ROWS, lambda first: self._score_tile(first, keys, count))
+            b.loop(*keys, self.tuning.tile_rows, lambda first: self._score_tile(first, keys, count))
             b.loop(0, count, lanes, lambda column: self._soften(rows, column, keys))
-            b.loop(0, self.features, TILE_ROWS, lambda first: self._mix_tile(first, keys, count))
+            b.loop(0, self.features, self.tuning.tile_rows, lambda first: self._mix_tile(first, keys, count))
 
         def finish(column: Register) -> None:
             # The packed queries are spent, so their memory takes the sums, a query after another.
@@ -179,7 +210,7 @@ class _Attention:
                 pairs = ((scalar, vector) for scalar in scalars(k) for vector in loaded)
                 return [b.fma(scalar, vector, total) for (scalar, vector), total in zip(pairs, totals)]
 
-            for i, total in enumerate(b.loop(0, depth, 1, step, [self.zero] * (TILE_ROWS * vectors))):
+            for i, total in enumerate(b.loop(0, depth, 1, step, [self.zero] * (self.tuning.tile_rows * vectors))):
                 store(i // vectors, i % vectors * lanes, total)
 
         def choose(vectors: int) -> None:
@@ -193,7 +224,7 @@ class _Attention:
 
     def _score_tile(self, first: Register, keys: Range, queries: Register) -> None:
         """Keys past the end repeat the last, as features do in `_mix_tile`."""
-        starts = [self.key.row(_KEY, (first + i).min(keys[1] - 1)) for i in range(TILE_ROWS)]
+        starts = [self.key.row(_KEY, (first + i).min(keys[1] - 1)) for i in range(self.tuning.tile_rows)]
 
         def store(row: int, column: int, total: Register) -> None:
             self.b.store(self.scores, (first - keys[0] + row) * self.width + column, total)
@@ -202,7 +233,7 @@ class _Attention:
 
     def _mix_tile(self, first: Register, keys: Range, queries: Register) -> None:
         b = self.b
-        features = [(first + i).min(self.features - 1) for i in range(TILE_ROWS)]
+        features = [(first + i).min(self.features - 1) for i in range(self.tuning.tile_rows)]
 
         def scalars(k: Register) -> Registers:
             return [self.value.read(self.value.row(_KEY, keys[0] + k) + feature) for feature in features]
@@ -260,7 +291,7 @@ class _Attention:
 
     def _one_query(self, query: Register) -> None:
         b, lanes, origin = self.b, self.lanes, self.b.const(0)
-        b.loop(0, self.features + _THIN_VECTORS * lanes, lanes, lambda i: b.store(self.sums, i, self.zero))
+        b.loop(0, self.features + self.tuning.thin_vectors * lanes, lanes, lambda i: b.store(self.sums, i, self.zero))
         b.store(self.peaks, 0, b.lane(self.lowest, 0))
         b.store(self.totals, 0, b.lane(self.zero, 0))
 
@@ -281,7 +312,12 @@ class _Attention:
             peak = b.fold_lanes(b.lane_loop(*keys, lanes, score, [b.spread(before, lanes)], peel=False)[0], _larger)
             total = b.fold_lanes(b.loop(0, keys[1] - keys[0], lanes, weigh, [self.zero])[0], _add)
             factor = self._advance(origin, before, peak, total)
-            b.loop(0, self.features, _THIN_VECTORS * lanes, lambda first: self._mix_features(first, keys, factor))
+            b.loop(
+                0,
+                self.features,
+                self.tuning.thin_vectors * lanes,
+                lambda first: self._mix_features(first, keys, factor),
+            )
 
         self._visible_blocks(query, block)
         self._finish(query, origin, self.sums, origin)
@@ -300,7 +336,7 @@ class _Attention:
 
     def _mix_features(self, first: Register, keys: Range, factor: Register) -> None:
         b, lanes = self.b, self.lanes
-        features = [first + i * lanes for i in range(_THIN_VECTORS)]
+        features = [first + i * lanes for i in range(self.tuning.thin_vectors)]
         masks = [b.first_lanes(self.features - feature, lanes) for feature in features]
 
         def step(key: Register, *totals: Register) -> Registers:
@@ -308,5 +344,5 @@ class _Attention:
             parts = (self.value.read(row + feature, lanes, mask) for feature, mask in zip(features, masks))
             return [b.fma(weight, part, total) for part, total in zip(parts, totals)]
 
-        for feature, total in zip(features, b.loop(*keys, 1, step, [self.zero] * _THIN_VECTORS)):
+        for feature, total in zip(features, b.loop(*keys, 1, step, [self.zero] * self.tuning.thin_vectors)):
             b.store(self.sums, feature, b.fma(b.load(self.sums, feature, lanes), factor, total))

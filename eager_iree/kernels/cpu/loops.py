@@ -1,47 +1,96 @@
 """The CPU's loop nests for elementwise, reduction, scan and scatter kernels."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ...core.spec import ITEM_SIZES, Store
-from ..builder import Register, Registers, dot, product, unravel
-from ..frame import Frame
+from ...core.elements import ELEMENTS
+from ...core.spec import Kind, Spec, Store
+from ..builder import Register, Registers, bytes_of, dot, product, unravel
+from ..frame import SCRATCH_BYTES, Frame
 from ..point import Point, Ramp, combine, row_stages, uniform_instructions
-from .tiles import Range, for_each_tile
+from .rounding import rounded
+from .tiles import CpuSchedule, Range, Tiling, for_each_tile
 
-# A float32 sum adds this many terms per lane before it moves them into a float64 total.
-_SUM_BLOCK = 32
-_TURN_COLUMNS = 128
-_PREFETCH_BYTES = 2048
+# Cycles for a vector, of an operation and of an access.
+_OP_CYCLES = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "erf", "atan", "take"), 20)
+_OP_CYCLES |= {"div": 12, "sqrt": 16, "quotient": 200, "pow": 600, "remainder": 600, "scalar": 0, "const": 0}
+_ACCESS_CYCLES = {"fixed": 0, "unit": 5, "across": 12, "any": 30}
 
 
-def emit(frame: Frame) -> None:
-    spec, b = frame.spec, frame.builder
+class Tuning(NamedTuple):
+    """The sizes of the loops' blocks and tiles, in elements."""
+
+    # A float32 sum adds this many terms per lane before it moves them into a float64 total.
+    sum_block: int = 32
+    prefetch_bytes: int = 2048
+    # A tile is a multiple of this wide, and with a transposed operand, a multiple of `turned_lines` high.
+    tile_columns: int = 64
+    turned_lines: int = 128
+    turned_columns: int = 128
+
+
+@dataclass(eq=False)
+class CpuLoops(CpuSchedule):
+    """Loops over planes, lines and columns. A step takes `lanes` elements, or `vectors` registers of float32, or
+    with neither, one element. They lie `along_row`, or else along the last outer dimension."""
+
+    kind: Kind
+    along_row: bool
+    vectors: int = 0
+    lanes: int = 0
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def extents(self, spec: Spec, sizes: Sequence[int]) -> tuple[int, ...]:
+        outer = [*sizes[: spec.ranks[0]], *([1] if self.along_row else [])]
+        return math.prod(outer[:-2]), *outer[-2:]
+
+    def microseconds(self, spec: Spec, sizes: Sequence[int]) -> float:
+        cycles = sum(_OP_CYCLES.get(node.op, 1) for node in spec.nodes)
+        cycles += sum(_ACCESS_CYCLES[access.step] for access in spec.accesses)
+        return math.prod(sizes) * cycles / (40e3 if self.vectors or self.lanes else 3e3)
+
+    def cut(self, spec: Spec, whole: Tiling, wanted: int, threads: int) -> Tiling:
+        lines = self.tuning.turned_lines if any(access.step == "across" for access in spec.accesses) else 1
+        return whole.cut(0, 1, wanted).cut(1, lines, wanted).cut(2, self.tuning.tile_columns, wanted)
+
+    def emit(self, frame: Frame) -> None:
+        _emit(frame, self)
+
+
+def _emit(frame: Frame, schedule: CpuLoops) -> None:
+    spec, b, tuning = frame.spec, frame.builder, schedule.tuning
     outer, zero = spec.ranks[0], b.const(0)
     origin = [zero] * spec.rank
-    native = frame.machine.vector_bytes // 4
-    across = spec.kind in ("map", "columns")
-    # A step down the columns reads two cache lines, however narrow the vectors are.
-    lanes = {"map": native, "rows": 2 * native, "columns": 32, "serial": 0}[spec.kind]
+    across, elementwise = not schedule.along_row, not spec.ranks[1]
+    lanes = schedule.lanes or schedule.vectors * frame.machine.vector_bytes // 4
     line_dim = outer - 2 if across else outer - 1
     lane_dim = outer - 1 if across else spec.rank - 1
     planes = frame.sizes[:line_dim]
-    turned = _TurnedLoads(frame, lanes)
+    turned = _TurnedLoads(frame, lanes, tuning.turned_columns)
+
+    def finish(point: Point) -> None:
+        if elementwise:
+            point.finish(spec.stores)
+        else:
+            _Row(point, schedule).emit()
 
     def line(point: Point, lane_range: Range, load: Callable[[Point], None] = lambda _: None) -> None:
         if not across:
-            _finish(point)
+            finish(point)
             return
-        if spec.kind == "map":
+        if elementwise:
             point.compute(uniform_instructions(frame))
 
         def vector(i: Register, mask: Register | None) -> None:
             inner = point.at(lane_dim, [i], mask)
             load(inner)
-            _prefetch(inner)
-            _finish(inner)
+            _prefetch(inner, tuning)
+            finish(inner)
 
-        b.lane_loop(*lane_range, lanes, vector, peel=spec.kind == "map")
+        b.lane_loop(*lane_range, lanes, vector, peel=elementwise)
 
     def tile(plane_range: Range, line_range: Range, lane_range: Range) -> None:
         def plane(number: Register) -> None:
@@ -52,7 +101,7 @@ def emit(frame: Frame) -> None:
                 b.loop(*lines, 1, lambda i: line(corner.at(line_dim, [i]), columns, turned.reader(lines, columns)))
 
             if turned.buffers:
-                b.chunks(lane_range, _TURN_COLUMNS, lambda c: b.chunks(line_range, lanes, lambda r: block(r, c)))
+                b.chunks(lane_range, turned.width, lambda c: b.chunks(line_range, lanes, lambda r: block(r, c)))
             else:
                 b.loop(*line_range, 1, lambda i: line(corner.at(line_dim, [i]), lane_range))
 
@@ -66,13 +115,16 @@ def emit(frame: Frame) -> None:
 class _TurnedLoads:
     """Loads whose unit stride runs across the lanes. They are transposed in registers, a block of lines at a time."""
 
-    def __init__(self, frame: Frame, lanes: int) -> None:
-        self.frame, self.lanes = frame, lanes
-        self.buffers = {
-            number: frame.builder.stack(lanes * _TURN_COLUMNS, frame.bindings[node.attr[0]].element)
-            for number, (op, _, _, node) in enumerate(frame.program.instructions)
+    def __init__(self, frame: Frame, lanes: int, width: int) -> None:
+        elements = {
+            number: frame.bindings[node.attr[0]].element
+            for number, (op, _, _, node) in enumerate(frame.formula.instructions)
             if op == "parameter" and node.op == "load" and frame.spec.accesses[node.attr[1]].step == "across"
         }
+        while width > lanes and lanes * width * sum(map(bytes_of, elements.values())) > SCRATCH_BYTES:
+            width //= 2
+        self.frame, self.lanes, self.width = frame, lanes, width
+        self.buffers = {number: frame.scratch(lanes * width, element) for number, element in elements.items()}
 
     def fill(self, corner: Point, lines: Range, columns: Range) -> None:
         b, lanes = self.frame.builder, self.lanes
@@ -80,14 +132,14 @@ class _TurnedLoads:
 
         def square(column: Register) -> None:
             for number, buffer in self.buffers.items():
-                binding, access = self.frame.program.instructions[number].attr.attr
+                binding, access = self.frame.formula.instructions[number].attr.attr
                 memory, (offset, strides) = self.frame.bindings[binding], self.frame.accesses[access]
                 start = offset + dot(corner.coordinates, strides) + lines[0]
                 starts = [start + (column + i).min(columns[1] - 1) * strides[-1] for i in range(lanes)]
                 for at in starts:
                     b.prefetch(memory, at + 2 * lanes)
                 for i, vector in enumerate(b.transpose([b.load(memory, at, lanes, mask) for at in starts])):
-                    b.store(buffer, column - columns[0] + i * _TURN_COLUMNS, vector)
+                    b.store(buffer, column - columns[0] + i * self.width, vector)
 
         b.loop(*columns, lanes, square)
 
@@ -95,14 +147,14 @@ class _TurnedLoads:
         def load(point: Point) -> None:
             b, (line, column) = point.builder, point.coordinates[-2:]
             for number, buffer in self.buffers.items():
-                value = b.load(buffer, (line - lines[0]) * _TURN_COLUMNS + column - columns[0], self.lanes)
-                is_bool = self.frame.program.instructions[number].type == "i1"
+                value = b.load(buffer, (line - lines[0]) * self.width + column - columns[0], self.lanes)
+                is_bool = self.frame.formula.instructions[number].type == "i1"
                 point.known[number] = b.compare("ne", value, 0) if is_bool else value
 
         return load
 
 
-def _prefetch(point: Point) -> None:
+def _prefetch(point: Point, tuning: Tuning) -> None:
     """Hardware prefetchers stop at each page's end, and keep too few lines in flight."""
     frame, spec = point.frame, point.frame.spec
     if point.mask is not None:
@@ -110,26 +162,19 @@ def _prefetch(point: Point) -> None:
     for node in spec.nodes:
         at = point.address(node.attr[1]) if node.op == "load" and spec.accesses[node.attr[1]].step == "unit" else None
         if isinstance(at, Ramp):
-            size = ITEM_SIZES[node.dtype]
+            size = ELEMENTS[node.dtype].size
             for line in range(0, point.lanes * size, 64):
-                frame.builder.prefetch(frame.bindings[node.attr[0]], at.start + (_PREFETCH_BYTES + line) // size)
-
-
-def _finish(point: Point) -> None:
-    if point.frame.spec.ranks[1]:
-        _Row(point).emit()
-    else:
-        point.finish(point.frame.spec.stores)
+                frame.builder.prefetch(frame.bindings[node.attr[0]], at.start + (tuning.prefetch_bytes + line) // size)
 
 
 class _Row:
     """The passes over one row: one per generation of reductions, then one for the stores."""
 
-    def __init__(self, point: Point) -> None:
+    def __init__(self, point: Point, schedule: CpuLoops) -> None:
         self.point, self.frame, self.builder = point, point.frame, point.builder
-        self.spec, self.instructions = self.frame.spec, self.frame.program.instructions
-        self.first_dim = self.spec.ranks[0]
-        self.lanes = point.lanes if self.spec.kind == "rows" else 0
+        self.spec, self.instructions = self.frame.spec, self.frame.formula.instructions
+        self.first_dim, self.tuning = self.spec.ranks[0], schedule.tuning
+        self.lanes = point.lanes if schedule.along_row else 0
         self.stages, self.moving = row_stages(self.frame)
         self.stores = [s for s in self.spec.stores if s.access is None or not self.spec.accesses[s.access].per_row]
         self.stash = self._choose_stash()
@@ -178,14 +223,14 @@ class _Row:
         ops = [self.instructions[number].attr[0] for number in numbers]
         operands = [self.instructions[number].args[0] for number in numbers]
         wide = [op == "arith.addf" and self.instructions[number].type == "f32" for op, number in zip(ops, numbers)]
-        block = _SUM_BLOCK * (self.lanes or 1)
+        block = self.tuning.sum_block * (self.lanes or 1)
 
         def widen(values: Registers) -> list[Register]:
             return [value.cast("arith.extf", "f64") if w else value for value, w in zip(values, wide)]
 
         def step(point: Point, *partials: Register) -> Registers:
             if self.stages[numbers[0]] == 1:
-                _prefetch(point)
+                _prefetch(point, self.tuning)
             merged = [combine(op, old, point.value(x)) for op, old, x in zip(ops, partials, operands)]
             if self.stash is not None and self.stash[0] in operands:
                 operand, store = self.stash
@@ -211,7 +256,9 @@ class _Row:
             return b.loop(0, length, block, add_block, totals)
 
         totals = self._runs(run, widen(self._first_values(numbers, 0 if self.lanes else self.point.lanes)))
-        return [total.cast("arith.truncf", "f32") if w else total for total, w in zip(totals, wide)]
+        return [
+            total.cast("arith.truncf", "f32") if w else rounded(op, total) for op, total, w in zip(ops, totals, wide)
+        ]
 
     def _store_elements(self) -> None:
         scans, last = self._numbers("scan"), self.spec.rank - 1
@@ -223,7 +270,7 @@ class _Row:
                 point.known[operand] = point.read(memory, point.address(store.access or 0), point.mask)
             for number, before in zip(scans, running):
                 _, _, (operand,), (op, _) = self.instructions[number]
-                point.known[number] = combine(op, before, point.value(operand))
+                point.known[number] = rounded(op, combine(op, before, point.value(operand)))
             point.finish(self.stores)
             return [point.value(number) for number in scans]
 

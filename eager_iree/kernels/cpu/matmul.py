@@ -5,48 +5,84 @@ block is prefetched; the left one is read where it lies. Packing gathers through
 how convolutions and their gradients run here without an im2col buffer. A product of few rows packs nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..builder import Memory, Register, Registers, dot, product, unravel
+from ...core.spec import Kind, Spec
+from ..builder import Memory, Register, Registers, bytes_of, dot, product, unravel
 from ..frame import Frame
 from ..point import Point, uniform_instructions, widen
-from .constants import PANEL, THIN_ROWS, TILE_ROWS
-from .tiles import Range, for_each_tile
-
-_BLOCK_BYTES = 1024  # of one column of a packed block
-_BLOCK_ROWS = 85 * TILE_ROWS
-_THIN_COLUMNS = 8192
-_THIN_DEPTH = 8
-_DOT_ROWS, _MOST_DOT_ROWS = 4, 24
-_PREFETCH_EVERY = 16
+from .tiles import CpuSchedule, Range, Tiling, for_each_tile
 
 
-def emit(frame: Frame) -> None:
-    _Product(frame).emit()
+class Tuning(NamedTuple):
+    """The sizes of a product's blocks and tiles."""
+
+    # A packed block has `panel` columns of `block_bytes` each, and serves `block_rows` rows, `tile_rows` at a time.
+    panel: int = 64
+    block_bytes: int = 1024
+    block_rows: int = 510
+    tile_rows: int = 6
+    prefetch_every: int = 16
+    # Up to `thin_rows` rows scale and add the right operand's rows, `thin_depth` at a time.
+    thin_rows: int = 4
+    thin_depth: int = 8
+    thin_columns: int = 8192
+    # Up to `most_dot_rows` rows take dot products with its columns, `dot_rows` at a time.
+    dot_rows: int = 4
+    most_dot_rows: int = 24
+
+
+@dataclass(eq=False)
+class CpuMatmul(CpuSchedule):
+    """Tiles of batch, m and n."""
+
+    kind: Kind = "matmul"
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def extents(self, spec: Spec, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(spec.extents(sizes)[:3])
+
+    def microseconds(self, spec: Spec, sizes: Sequence[int]) -> float:
+        batch, m, n, k = spec.extents(sizes)
+        return batch * n * (k * (m / 40e3 + 1 / 3e3) + m / 4e3)
+
+    def cut(self, spec: Spec, whole: Tiling, wanted: int, threads: int) -> Tiling:
+        (_, rows, columns), tuning = whole.sizes, self.tuning
+        if rows <= tuning.thin_rows and spec.accesses[1].step == "unit":
+            wanted = threads  # Long runs of each row of the right operand stream best.
+        tiling = whole.cut(0, 1, wanted).cut(2, tuning.panel, wanted)
+        # Tiles that share columns each pack them, so rows are cut last, and only to feed every thread.
+        if (tiling.tiles % threads == 0 and columns % tuning.panel == 0) or tiling.tiles >= 4 * threads:
+            return tiling
+        return tiling.cut(1, tuning.tile_rows, tiling.tiles * threads)
+
+    def emit(self, frame: Frame) -> None:
+        _Product(frame, self.tuning).emit()
 
 
 class _Product:
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.b, spec = frame, frame.builder, frame.spec
-        ends = [sum(spec.ranks[: i + 1]) for i in range(4)]
-        self.batch, self.m, self.n, self.k = (slice(end - rank, end) for end, rank in zip(ends, spec.ranks))
+    def __init__(self, frame: Frame, tuning: Tuning) -> None:
+        self.frame, self.b, self.tuning, spec = frame, frame.builder, tuning, frame.spec
+        self.batch, self.m, self.n, self.k = spec.groups
         self.rows, self.columns, self.depth = (product(frame.sizes[dims]) for dims in (self.m, self.n, self.k))
         loads = [node for node in spec.nodes if node.op == "load"][:2]
         self.left, self.right = (frame.bindings[node.attr[0]] for node in loads)
         self.operand_dtype = loads[0].dtype
-        self.result = next(i for i, found in enumerate(frame.program.instructions) if found.op == "matmul")
-        self.element = frame.program.instructions[self.result].type
-        size = 8 if self.element == "f64" else 4
+        self.result = next(i for i, found in enumerate(frame.formula.instructions) if found.op == "matmul")
+        self.element = frame.formula.instructions[self.result].type
+        size = bytes_of(self.element)
         self.lanes = frame.machine.vector_bytes // size
         # Accumulators fill three quarters of the registers.
         self.vectors = frame.machine.registers // 8
         self.width = self.lanes * self.vectors
-        self.block_depth = _BLOCK_BYTES // size
+        self.block_depth = tuning.block_bytes // size
         self.line = 64 // size
         self.mode = frame.spec.accesses[1].step
-        self.packed = self.b.stack(self.block_depth * PANEL, self.element)
-        self.sums = self.b.stack(_BLOCK_ROWS * PANEL, self.element)
-        self.tables = [self.b.stack(self.block_depth, "i64") for _ in range(2 * (self.mode == "any"))]
+        self.packed = frame.scratch(self.block_depth * tuning.panel, self.element)
+        self.sums = frame.scratch(tuning.block_rows * tuning.panel, self.element)
+        self.tables = [frame.scratch(self.block_depth, "i64") for _ in range(2 * (self.mode == "any"))]
         self.zero = self.b.const(0, self.element, self.lanes)
         self.left_step, self.right_step = (strides[-1] for _, strides in frame.accesses[:2])
         self.column_step = frame.accesses[1][1][self.n.stop - 1]
@@ -70,9 +106,9 @@ class _Product:
             if self.mode == "any":
                 self._blocked(rows, columns)
                 return
-            few, unpacked = self.rows < THIN_ROWS + 1, self._scaled_rows
+            few, unpacked = self.rows < self.tuning.thin_rows + 1, self._scaled_rows
             if self.mode == "across":
-                few, unpacked = (self.rows < _MOST_DOT_ROWS + 1) & self.left_step.eq(1), self._dot_products
+                few, unpacked = (self.rows < self.tuning.most_dot_rows + 1) & self.left_step.eq(1), self._dot_products
             b.branch(few, lambda: unpacked(rows, columns), lambda: self._blocked(rows, columns))
 
         def tile(batches: Range, rows: Range, columns: Range) -> None:
@@ -108,11 +144,15 @@ class _Product:
 
                 b.loop(*part, width, strip)
 
-            many = self.frame.machine.registers * 3 // 4 // _DOT_ROWS
-            b.branch(self.rows < _DOT_ROWS - 1, lambda: multiply(1, _THIN_DEPTH), lambda: multiply(_DOT_ROWS, many))
-            b.loop(*rows, 1, lambda row: self._finish_row(row, part, (row - rows[0]) * PANEL))
+            many = self.frame.machine.registers * 3 // 4 // self.tuning.dot_rows
+            b.branch(
+                self.rows < self.tuning.dot_rows - 1,
+                lambda: multiply(1, self.tuning.thin_depth),
+                lambda: multiply(self.tuning.dot_rows, many),
+            )
+            b.loop(*rows, 1, lambda row: self._finish_row(row, part, (row - rows[0]) * self.tuning.panel))
 
-        b.chunks(columns, PANEL, panel)
+        b.chunks(columns, self.tuning.panel, panel)
 
     def _dots(self, rows: Range, columns: Range, row: Register, column: Register, height: int, width: int) -> None:
         """Rows and columns past the end repeat the last."""
@@ -133,13 +173,13 @@ class _Product:
             return updated
 
         for i, total in enumerate(b.lane_loop(0, self.depth, self.lanes, step, [self.zero] * (height * width))):
-            at = (down[i // width] - rows[0]) * PANEL + along[i % width] - columns[0]
+            at = (down[i // width] - rows[0]) * self.tuning.panel + along[i % width] - columns[0]
             b.store(self.sums, at, b.fold_lanes(total, lambda x, y: b.op("arith.addf", x, y)))
 
     def _scaled_rows(self, rows: Range, columns: Range) -> None:
         """A few rows are bound by the speed of reading the right operand, so it is read once, in long runs."""
         b = self.b
-        pitch = (b.const(_BLOCK_ROWS) // self.rows * PANEL).min(_THIN_COLUMNS)
+        pitch = (b.const(self.tuning.block_rows) // self.rows * self.tuning.panel).min(self.tuning.thin_columns)
 
         def add_rows(part: Range, first: Register, depth: int) -> None:
             starts = [self.right_start + (first + i) * self.right_step + part[0] for i in range(depth)]
@@ -164,9 +204,9 @@ class _Product:
                 at = (number - rows[0]) * pitch
                 b.loop(at, at + part[1] - part[0], self.lanes, lambda i: b.store(self.sums, i, self.zero))
 
-            whole = self.depth - self.depth % _THIN_DEPTH
+            whole = self.depth - self.depth % self.tuning.thin_depth
             b.loop(*rows, 1, clear)
-            b.loop(0, whole, _THIN_DEPTH, lambda k: add_rows(part, k, _THIN_DEPTH))
+            b.loop(0, whole, self.tuning.thin_depth, lambda k: add_rows(part, k, self.tuning.thin_depth))
             b.loop(whole, self.depth, 1, lambda k: add_rows(part, k, 1))
             b.loop(*rows, 1, lambda number: self._finish_row(number, part, (number - rows[0]) * pitch))
 
@@ -184,20 +224,26 @@ class _Product:
 
             def tile(tile_rows: Range) -> None:
                 first, stop = tile_rows
-                at = (first - block_rows[0]) * PANEL
-                self._tile(tile_rows, panel, depths, at, ahead((first - block_rows[0]) // TILE_ROWS))
+                at = (first - block_rows[0]) * self.tuning.panel
+                self._tile(tile_rows, panel, depths, at, ahead((first - block_rows[0]) // self.tuning.tile_rows))
 
                 def finish() -> None:
-                    b.loop(first, stop, 1, lambda row: self._finish_row(row, panel, at + (row - first) * PANEL))
+                    b.loop(
+                        first, stop, 1, lambda row: self._finish_row(row, panel, at + (row - first) * self.tuning.panel)
+                    )
 
                 b.branch(depths[1].eq(self.depth), finish)
 
-            b.chunks(block_rows, TILE_ROWS, tile)
+            b.chunks(block_rows, self.tuning.tile_rows, tile)
 
         def panel(block_rows: Range, panel_columns: Range) -> None:
             b.chunks((b.const(0), self.depth), depth, lambda depths: block(block_rows, panel_columns, depths))
 
-        b.chunks(rows, _BLOCK_ROWS, lambda part: b.chunks(columns, PANEL, lambda strip: panel(part, strip)))
+        b.chunks(
+            rows,
+            self.tuning.block_rows,
+            lambda part: b.chunks(columns, self.tuning.panel, lambda strip: panel(part, strip)),
+        )
 
     def _slot(self, k: Register, column: Register) -> Register:
         """Where an element of the block lies once packed: [strip of columns][k][column]."""
@@ -305,22 +351,22 @@ class _Product:
         column, k = b.select(wraps, panel[1], panel[0]), b.select(wraps, b.const(0), depths[1])
         start = self.right_start + column * self.column_step + k * self.right_step
         count = depths[1] - depths[0]
-        per_step = PANEL // self.line
+        per_step = self.tuning.panel // self.line
 
         def for_tile(tile: Register) -> Callable[[Register], None]:
-            number = tile.min(_PREFETCH_EVERY - 1)
+            number = tile.min(self.tuning.prefetch_every - 1)
             if self.mode == "across":
-                first = start + number * (PANEL // _PREFETCH_EVERY) * self.column_step
+                first = start + number * (self.tuning.panel // self.tuning.prefetch_every) * self.column_step
                 lines = [(i // (per_step // 4), i % (per_step // 4)) for i in range(per_step)]
                 origins = [first + self.column_step * row + part * self.line for row, part in lines]
                 step = b.const(1)
             else:
-                first = start + number * count.ceil_div(_PREFETCH_EVERY) * self.right_step
+                first = start + number * count.ceil_div(self.tuning.prefetch_every) * self.right_step
                 origins = [first + i * self.line for i in range(per_step)]
                 step = self.right_step
 
             def prefetch(k: Register) -> None:
-                moved = k if self.mode == "across" else k // _PREFETCH_EVERY * step
+                moved = k if self.mode == "across" else k // self.tuning.prefetch_every * step
                 for origin in origins:
                     b.prefetch(self.right, origin + moved, level=2)
 
@@ -333,7 +379,7 @@ class _Product:
     ) -> None:
         """Adds one block's share to the sums of a tile of rows. Rows past the end repeat the last."""
         b, count = self.b, depths[1] - depths[0]
-        numbers = [(rows[0] + i).min(rows[1] - 1) for i in range(TILE_ROWS)]
+        numbers = [(rows[0] + i).min(rows[1] - 1) for i in range(self.tuning.tile_rows)]
         starts = [self.left_start + self.offset(0, self.m, number) for number in numbers]
 
         def multiply(column: Register, vectors: int) -> None:
@@ -352,10 +398,10 @@ class _Product:
 
             def run(first: Register, moved: Register, *totals: Register) -> Registers:
                 prefetch(first)
-                return b.loop(first, (first + _PREFETCH_EVERY).min(count), 1, step, [moved, *totals])
+                return b.loop(first, (first + self.tuning.prefetch_every).min(count), 1, step, [moved, *totals])
 
-            zeros = [self.zero] * (TILE_ROWS * vectors)
-            totals = b.loop(0, count, _PREFETCH_EVERY, run, [depths[0] * self.left_step, *zeros])[1:]
+            zeros = [self.zero] * (self.tuning.tile_rows * vectors)
+            totals = b.loop(0, count, self.tuning.prefetch_every, run, [depths[0] * self.left_step, *zeros])[1:]
             self._accumulate(self.sums, totals, vectors, at + column, depths[0].eq(0))
 
         def strip(column: Register) -> None:
@@ -372,7 +418,7 @@ class _Product:
 
     def _accumulate(self, sums: Memory, totals: Registers, vectors: int, at: Register, first: Register) -> None:
         b = self.b
-        places = [at + (i // vectors * PANEL + i % vectors * self.lanes) for i in range(len(totals))]
+        places = [at + (i // vectors * self.tuning.panel + i % vectors * self.lanes) for i in range(len(totals))]
 
         def store(add: bool) -> None:
             for place, total in zip(places, totals):

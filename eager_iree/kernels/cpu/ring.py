@@ -10,6 +10,7 @@ import hashlib
 from collections.abc import Sequence
 
 from ..builder import Builder, Memory, Register, Registers
+from ..frame import SCRATCH_BYTES
 
 # Each counter has a cache line to itself.
 _LINE = 8
@@ -35,8 +36,8 @@ WORDS = FIRST_SLOT + SLOTS * SLOT_WORDS
 _IDLE_TURNS = 24_000
 
 # In `iree_hal_executable_dispatch_state_v0_t`: the word with `workgroup_count_x` in its upper half, and
-# `binding_ptrs`. Of the workgroup's state, kernels read only `workgroup_id_x`, which comes first.
-_COUNT_WORD, _BINDINGS_WORD, _WORKGROUP_WORD = 1, 4, 8
+# `binding_ptrs`. Of the workgroup's state, kernels read `workgroup_id_x`, which comes first, and `local_memory`.
+_COUNT_WORD, _BINDINGS_WORD, _WORKGROUP_WORD, _LOCAL_MEMORY_WORD = 1, 4, 8, 10
 _SPARE_WORD = 15
 
 # IREE refuses indirect calls, so `serve` calls a function that jumps to its last argument.
@@ -71,20 +72,23 @@ def locate(layout: str, symbols: Sequence[str]) -> Builder:
 
 
 def serve(layout: str, x86: bool) -> Builder:
-    """The one binding has the ring's address, then 1 for the workers or 0 for the caller's thread."""
+    """The one binding has the ring's address, 1 for the workers or 0 for the caller's thread, and the address of
+    `SCRATCH_BYTES` for each workgroup."""
     b = Builder()
-    _Server(b, b.binding(layout, 0, "i64", 2), x86).emit()
+    _Server(b, b.binding(layout, 0, "i64", 3), x86).emit()
     return b
 
 
 class _Server:
     def __init__(self, b: Builder, arguments: Memory, x86: bool) -> None:
         self.b, self.x86 = b, x86
-        self.ring, role = (b.index(b.load(arguments, i)) for i in range(2))
+        self.ring, role, scratch = (b.index(b.load(arguments, i)) for i in range(3))
         self.is_worker = role.eq(1)
-        self.me = b.define("hal.interface.workgroup.id[0] : index", "index") + role
+        workgroup = b.define("hal.interface.workgroup.id[0] : index", "index")
+        self.me = workgroup + role
         state = f"llvm.alloca {b.const(2 * _WORKGROUP_WORD, 'i64')} x i64 {{alignment = 64}} : (i64) -> !llvm.ptr"
         self.state = b.index(b.define(f"llvm.ptrtoint {b.define(state, '!llvm.ptr')} : !llvm.ptr to i64", "i64"))
+        self._store(_LOCAL_MEMORY_WORD, scratch + workgroup * SCRATCH_BYTES, self.state)
 
     def _pointer(self, word: Register | int, base: Register | None = None) -> Register:
         address = ((base or self.ring) + self.b.index(word) * 8).cast("arith.index_cast", "i64")

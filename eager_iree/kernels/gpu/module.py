@@ -3,6 +3,7 @@
 import re
 
 from ...core.target import Gpu
+from ..rewrite import rewrite
 from .team import THREADS
 
 # After this phase, a Vulkan module's kernels are in MLIR's SPIR-V dialect.
@@ -15,14 +16,6 @@ BARRIER = """\
         source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")
     util.return
   }"""
-
-# Without this, IREE takes a kernel to have one workgroup, and replaces the workgroup's number with zero.
-ANY_GROUP_COUNT = """\
-        iree_codegen.dispatch_config @{symbol} {{
-        ^bb0(%groups: index):
-          %one = arith.constant 1 : index
-          iree_codegen.yield %groups, %one, %one : index, index, index
-        }}"""
 
 _TARGET = """\
 #hal.executable.target<{format}, {{iree_codegen.target_info = #iree_gpu.target<
@@ -49,11 +42,13 @@ def executable_target(kind: str, gpu: Gpu) -> str:
 def with_strict_floats(spirv: str, gpu: Gpu) -> str:
     """Unless it is told otherwise, a Vulkan driver may regroup arithmetic, and assume that no value is NaN,
     infinite or a negative zero. IREE has no option that tells it."""
-    arithmetic = r"(= spirv\.F(?:Add|Sub|Mul|Div|Negate) %\w+(?:, %\w+)?) :"
-    spirv = re.sub(arithmetic, r"\1 {no_contraction} :", spirv)
+    op = r"spirv\.F(?:Add|Sub|Mul|Div|Negate)\b"
+    spirv = rewrite(
+        rf"(= {op} %\w+(?:#\d+)?(?:, %\w+(?:#\d+)?)?) :", r"\1 {no_contraction} :", spirv, len(re.findall(op, spirv))
+    )
     if not gpu.special_floats:
         return spirv
     modes = "".join(rf'spirv.ExecutionMode \1 "SignedZeroInfNanPreserve", {bits}\n' for bits in gpu.special_floats)
-    spirv = re.sub(r'spirv\.ExecutionMode (@\w+) "LocalSize"', modes + r"\g<0>", spirv)
+    spirv = rewrite(r'spirv\.ExecutionMode (@\w+) "LocalSize"', modes + r"\g<0>", spirv)
     # The mode is part of SPIR-V from version 1.4 on.
-    return re.sub(r"requires #spirv\.vce<v1\.\d, \[", "requires #spirv.vce<v1.6, [SignedZeroInfNanPreserve, ", spirv)
+    return rewrite(r"requires #spirv\.vce<v1\.\d, \[", "requires #spirv.vce<v1.6, [SignedZeroInfNanPreserve, ", spirv)

@@ -10,6 +10,7 @@ import iree.runtime as rt
 import numpy as np
 
 from ...kernels.cpu.ring import DONE, FIRST_SLOT, SLOT_HEADER, SLOT_WORDS, SLOTS, UNTIL, WORDS, WRITTEN, key_of
+from ...kernels.frame import SCRATCH_BYTES
 from ..array import BlockArray
 from ..hal import NO_RESULTS, HalDevice, call_arguments, keep_forever
 from ..memory import Block, aligned_bytes
@@ -18,6 +19,7 @@ NewBlock = Callable[[np.ndarray], Block]
 
 # When the ring is full, the caller helps until this many launches are left.
 _LEAST_AHEAD = SLOTS // 4
+_ARGUMENT_BYTES = 64
 _PLACES = [8 * (FIRST_SLOT + number * SLOT_WORDS) for number in range(SLOTS)]
 # It is zero on a thread that has called `torch.set_flush_denormal(True)`.
 _SUBNORMAL = struct.unpack("d", struct.pack("Q", 1))[0]
@@ -54,9 +56,8 @@ class Ring:
         memory[:] = 0
         self.words, self._bytes = memory.data.cast("q"), memory.data
         self._hal_device, self._new_block = hal_device, new_block
-        self._as_caller, self.as_worker = (
-            new_block(np.array([memory.ctypes.data, role], np.uint64).view(np.uint8)) for role in (0, 1)
-        )
+        self._address = memory.ctypes.data
+        self._as_caller = self.arguments(workers=0)
         # One command buffer runs every dispatch as it is recorded. Submitting would double a launch's cost.
         context, function = hal_device.function(module, "open_inline")
         results = rt.VmVariantList(1)
@@ -66,6 +67,12 @@ class Ring:
         arguments = call_arguments(self._commands, [self._as_caller], 1)
         self._serve = functools.partial(context.invoke, function, arguments, NO_RESULTS)
         keep_forever(self)
+
+    def arguments(self, workers: int) -> Block:
+        """The binding of `serve` for this many workers, or with none, for the caller. Their scratch follows it."""
+        memory = aligned_bytes(_ARGUMENT_BYTES + max(workers, 1) * SCRATCH_BYTES)
+        memory.view(np.uint64)[:3] = self._address, bool(workers), memory.ctypes.data + _ARGUMENT_BYTES
+        return self._new_block(memory)
 
     def locate(self, module: bytes, symbol: str) -> int:
         """A kernel's address."""

@@ -15,7 +15,6 @@ from pathlib import Path
 import iree.runtime as rt
 import torch
 
-from ...kernels.cpu.constants import STACK_BYTES
 from ...kernels.cpu.ring import DONE, SHIFT, SLOTS, WRITTEN
 from ..array import BlockArray
 from ..hal import NO_RESULTS, HalDevice, call_arguments, keep_forever
@@ -40,17 +39,16 @@ def _find_openmp_pause() -> Callable[[int], int]:
 class _Workers:
     """The `threads - 1` threads that work beside the caller's."""
 
-    def __init__(self, threads: int, module: bytes) -> None:
-        rt.flags.parse_flags(
-            f"--task_topology_group_count={threads - 1}", f"--task_worker_stack_size={2 * STACK_BYTES}"
-        )
+    def __init__(self, threads: int, module: bytes, ring: Ring) -> None:
+        rt.flags.parse_flags(f"--task_topology_group_count={threads - 1}")
+        self._arguments = ring.arguments(threads - 1)
         self._count, self._hal_device = threads - 1, HalDevice.on_host("local-task")
         self._context, self._serve = self._hal_device.function(module, "record_serve")
         self._semaphore, self._submitted = self._hal_device.hal.create_semaphore(0), 0
 
-    def start(self, ring: Ring) -> None:
+    def start(self) -> None:
         commands = rt.HalCommandBuffer(self._hal_device.hal)
-        self._context.invoke(self._serve, call_arguments(commands, [ring.as_worker], self._count), NO_RESULTS)
+        self._context.invoke(self._serve, call_arguments(commands, [self._arguments], self._count), NO_RESULTS)
         commands.end()
         waits, signals = [(self._semaphore, self._submitted)], [(self._semaphore, self._submitted + 1)]
         self._submitted += 1
@@ -116,11 +114,11 @@ class Stream:
 
     def _start_workers(self, ring: Ring, threads: int) -> None:
         if threads not in self._workers:
-            self._workers[threads] = keep_forever(_Workers(threads, self._module))
+            self._workers[threads] = keep_forever(_Workers(threads, self._module, ring))
         self._threads, self._shifts = threads, self._shifts + 1
         try:
             ring.words[SHIFT] = self._shifts
-            self._workers[threads].start(ring)
+            self._workers[threads].start()
         except BaseException:
             ring.words[SHIFT] = 0
             raise

@@ -1,35 +1,81 @@
-"""Elementwise, reduction, scan and scatter kernels on a GPU: a thread per element, or a team per row."""
+"""Reduction, scan and scatter kernels on a GPU: a team per row."""
 
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...core.spec import Grid, Kind, Number, Spec
+from ...core.target import Target
 from ..builder import Register, Registers, product, unravel
 from ..frame import Frame
 from ..point import Point, combine, row_stages
-from .team import THREADS, Team, barrier, for_each_workgroup, thread_number
+from .limits import GpuSchedule, Option, element_steps, gpu_of, team_options, thread_option
+from .team import Team, barrier
 
 
-def emit(frame: Frame) -> None:
-    if frame.spec.ranks[1]:
-        _Rows(frame).emit()
+class Tuning(NamedTuple):
+    """The size of a dispatch."""
+
+    # One thread runs a scatter's row, so long rows go in pieces: a display's driver resets a slow launch.
+    scatter_piece: int = 1 << 14
+
+
+@dataclass(eq=False)
+class GpuRows(GpuSchedule):
+    """Teams whose threads are `adjacent`, or else interleave with those of the next rows."""
+
+    kind: Kind
+    adjacent: bool
+    tuning: Tuning = field(default_factory=Tuning)
+
+    def options(self, spec: Spec, sizes: Sequence[int]) -> Iterator[Option]:
+        if _is_scatter(spec):
+            yield thread_option(spec, sizes)
+        else:
+            yield from team_options(spec, sizes, self.adjacent)
+
+    def grid(self, spec: Spec, scalars: Sequence[Number], target: Target, threads: int) -> list[Grid]:
+        whole = super().grid
+        if not _is_scatter(spec):
+            return whole(spec, scalars, target, threads)
+        allowed = (gpu_of(target).loop_limit or 1 << 62) // (4 * element_steps(spec))
+        pieces = _pieces(spec, list(scalars), max(min(self.tuning.scatter_piece, allowed), 1))
+        return [grid for piece in pieces for grid in whole(spec, piece, target, threads)]
+
+    def emit(self, frame: Frame) -> None:
+        _Rows(frame, self.adjacent).emit()
+
+
+def _is_scatter(spec: Spec) -> bool:
+    return any(store.index is not None for store in spec.stores)
+
+
+def _pieces(spec: Spec, scalars: list[Number], longest: int) -> Iterator[list[Number]]:
+    """The scalars of launches that take the rows in order, at most `longest` elements at a time."""
+    if math.prod(scalars[spec.ranks[0] : spec.rank]) <= longest:
+        yield scalars
         return
-    b = frame.builder
-    total, thread = product(frame.sizes), thread_number(b)
-
-    def task(number: Register) -> None:
-        flat = number * THREADS + thread
-        b.branch(flat < total, lambda: Point(frame, unravel(flat, frame.sizes)).finish(frame.spec.stores))
-
-    for_each_workgroup(b, total.ceil_div(THREADS), task)
+    dim = next(dim for dim in range(spec.ranks[0], spec.rank) if scalars[dim] > 1)
+    first, second = list(scalars), list(scalars)
+    first[dim] = scalars[dim] // 2
+    second[dim] -= first[dim]
+    for offset in range(spec.rank, spec.geometry_length, spec.rank + 1):
+        second[offset] += first[dim] * scalars[offset + 1 + dim]
+    yield from _pieces(spec, first, longest)
+    yield from _pieces(spec, second, longest)
 
 
 class _Rows:
     """A scatter's rows must run in order, so its launch makes teams of one."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Frame, adjacent: bool) -> None:
         self.frame, self.builder, spec = frame, frame.builder, frame.spec
-        self.instructions, self.outer = frame.program.instructions, spec.ranks[0]
+        self.instructions, self.outer = frame.formula.instructions, spec.ranks[0]
         self.reductions, self.scans = (
             [number for number, found in enumerate(self.instructions) if found.op == op] for op in ("reduce", "scan")
         )
-        self.team = Team(frame, spec.kind != "columns", map(self._accumulator, self.reductions + self.scans))
+        self.team = Team(frame, adjacent, map(self._accumulator, self.reductions + self.scans))
         self.length = product(frame.sizes[self.outer :])
         self.row_stores = [s for s in spec.stores if s.access is not None and spec.accesses[s.access].per_row]
         self.element_stores = [store for store in spec.stores if store not in self.row_stores]
