@@ -108,7 +108,9 @@ class IreeDevice(AdaptedDevice):
         super().__init__(backend)
         self.driver = backend._driver
         self.memory = type(backend), self.driver
-        self.capabilities = Capabilities(table.kinds(self.driver.target), host_memory=backend.device == "cpu")
+        target = self.driver.target
+        float64 = target.gpu is None or "f64" not in target.gpu.without
+        self.capabilities = Capabilities(table.kinds(target), backend.device == "cpu", float64)
 
     def _compile(self, module: ImportedModule) -> Kernel:
         if type(self.backend).compile is EagerModeIREELinalgOnTensorsBackend.compile:

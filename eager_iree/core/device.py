@@ -24,6 +24,7 @@ class Capabilities(NamedTuple):
 
     kinds: frozenset[Kind]
     host_memory: bool = False
+    float64: bool = True
 
 
 class Kernel(Protocol):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
@@ -273,29 +273,41 @@ class Expr(Value):
 
     def reduce(self, kind: str, dims: Dims = None) -> Expr:
         """``sum``, ``prod``, ``max`` or ``min`` (which pass NaN on), keeping the dimensions."""
-        x, dims = self.widen(), self.dims(dims)
-        anchor = Anchor("reduce", x.shape, dims)
-        if x.anchor is not None and x.anchor.kind == "attention":
-            return Expr("reduce", x.dtype, anchor.row_shape, (x,), kind, x.anchor)
-        if 0 in x.shape:
-            return full(anchor.row_shape, identity(kind, x.dtype), x.dtype)
-        if anchor.row_shape == x.shape:
-            return x
-        rows, longest = math.prod(anchor.row_shape), max(dims, key=lambda dim: x.shape[dim])
-        if rows < _PARTS // 4 and x.numel() // rows >= _LONG_ROW and x.shape[longest] >= 4 * _PARTS:
-            return x._reduce_in_parts(kind, dims, longest)
-        return Expr("reduce", x.dtype, anchor.row_shape, (x._row_operand(anchor),), kind, anchor)
+        return self.reductions(dims, (kind, lambda x: x))[0]
 
-    def _reduce_in_parts(self, kind: str, dims: tuple[int, ...], dim: int) -> Expr:
+    def reductions(self, dims: Dims, *terms: Term) -> list[Expr]:
+        """Several reductions in one pass. Each is a kind, and a function of one element and numbers."""
+        x, dims = self.widen(), self.dims(dims)
+        rows = math.prod(Anchor("reduce", x.shape, dims).row_shape)
+        if dims and 0 < rows < _PARTS // 4 and (x.anchor is None or x.anchor.kind != "attention"):
+            longest = max(dims, key=lambda dim: x.shape[dim])
+            if x.numel() // rows >= _LONG_ROW and x.shape[longest] >= 4 * _PARTS:
+                return x._reduce_in_parts(dims, longest, terms)
+        if len(terms) > 1 and x.numel() > rows:
+            x = x._row_operand(Anchor("reduce", x.shape, dims))
+        return [term(x)._reduce_rows(kind, dims) for kind, term in terms]
+
+    def _reduce_rows(self, kind: str, dims: tuple[int, ...]) -> Expr:
+        anchor = Anchor("reduce", self.shape, dims)
+        if self.anchor is not None and self.anchor.kind == "attention":
+            return Expr("reduce", self.dtype, anchor.row_shape, (self,), kind, self.anchor)
+        if 0 in self.shape:
+            return full(anchor.row_shape, identity(kind, self.dtype), self.dtype)
+        if anchor.row_shape == self.shape:
+            return self
+        return Expr("reduce", self.dtype, anchor.row_shape, (self._row_operand(anchor),), kind, anchor)
+
+    def _reduce_in_parts(self, dims: tuple[int, ...], dim: int, terms: Sequence[Term]) -> list[Expr]:
         # The tail always has two elements or more, so that every length takes the same kernels.
         x = self.plain()
         length = (x.shape[dim] - 2) // _PARTS
-        body = x.narrow(dim, 0, length * _PARTS).unflatten(dim, _PARTS, length).movedim(dim, 0)
+        body = x.narrow(dim, 0, length * _PARTS).unflatten(dim, _PARTS, length)
         tail = x.narrow(dim, length * _PARTS, x.shape[dim] - length * _PARTS)
-        parts = Expr.blank((_PARTS + 1, *Anchor("reduce", x.shape, dims).row_shape), x.dtype)
-        parts.narrow(0, 0, _PARTS).assign(body.reduce(kind, [d + 1 for d in dims]))
-        parts.select(0, _PARTS).assign(tail.reduce(kind, dims))
-        return parts.reduce(kind, 0).squeeze(0)
+        parts = body.reductions([d + (d >= dim) for d in dims], *terms)
+        return [
+            _MERGES[kind](part.squeeze(dim + 1).reduce(kind, dim), rest.realize())
+            for (kind, _), part, rest in zip(terms, parts, tail.reductions(dims, *terms))
+        ]
 
     def _row_operand(self, anchor: Anchor) -> Expr:
         """This value as an operand that a kernel with `anchor` computes anew along the row."""
@@ -365,6 +377,9 @@ class Expr(Value):
 
 
 Operand: TypeAlias = Expr | Argument | Number
+Term: TypeAlias = tuple[str, Callable[[Expr], Expr]]
+
+_MERGES = {"sum": Expr.__add__, "prod": Expr.__mul__, "max": Expr.maximum, "min": Expr.minimum}
 
 
 def identity(kind: str, dtype: torch.dtype) -> Number:

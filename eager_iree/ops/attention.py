@@ -124,10 +124,17 @@ def attention_backward(*args: Any, attn_mask: Any, scale: float | None) -> Any:
     for block in _blocks(query, key, causal=False) if key.numel() and query.numel() else ():
         scores = _scores(block, query, key, mask, causal, factor)
         weights = (scores - block.of_queries(log_totals).unsqueeze(-1)).exp().realize()
-        weight_grad = matmul(block.of_queries(grad), block.of_keys(value).transpose())
+        weight_grad = matmul(block.of_queries(grad), block.of_keys(value).transpose()).realize()
+        mixed = weights
+        if mask is not None:
+            # Beside a huge mask a log-sum-exp has lost its logarithm, and the weights do not add up to one.
+            mass = weights.sum(-1)
+            share = where(mass.eq(0), 0, 1 / mass)
+            # Two nodes, so that storing the second does not put the first's uses in a later kernel.
+            weights, mixed = weights * share, weights * share
         score_grad = (softmax_backward(weight_grad, weights, -1) * factor).to(dtype).realize()
         block.of_queries(query_grad).assign(matmul(score_grad, block.of_keys(key)).to(dtype))
-        shares = [_over_queries(x, block.of_queries(y)) for x, y in ((score_grad, query), (weights.to(dtype), grad))]
+        shares = [_over_queries(x, block.of_queries(y)) for x, y in ((score_grad, query), (mixed.to(dtype), grad))]
         sums = [share + before.realize() for share, before in zip(shares, sums)] if block.queries[0] else shares
         if sum(block.queries) == query.shape[3]:
             for total, part in zip(totals, sums):

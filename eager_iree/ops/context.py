@@ -59,6 +59,11 @@ def default_dtype() -> torch.dtype:
     return _current.get().default_dtype
 
 
+def has_float64() -> bool:
+    """Whether the call's device computes in float64. Without it, a kernel that does so is a fallback."""
+    return _current.get().capabilities.float64
+
+
 def writable(x: Expr) -> Expr:
     """A load to `put` into and return: `x` itself if the op updates it in place, or else a copy."""
     if x is _current.get().in_place and x.op == "load" and x.attr.buffer.slot is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..graph.expr import Expr, where
-from .reductions import moments
+from .moments import Moments, moments, wide_moments
 from .registry import aten, composite, rule
 
 
@@ -55,11 +55,11 @@ def _affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
     return x if bias is None else x + bias
 
 
-def _normalize(x: Expr, dims: Sequence[int], eps: float) -> tuple[Expr, Expr, Expr, Expr]:
-    """The normalised values, the mean, the inverse standard deviation and the variance."""
-    mean, variance = moments(x, dims)
-    scale = 1 / (variance + eps).sqrt()
-    return (x - mean) * scale, mean, scale, variance
+def _normalize(x: Expr, found: Moments, eps: float) -> tuple[Expr, Expr, Expr]:
+    """The normalised values, the mean and the inverse standard deviation."""
+    x = x.widen()
+    mean, scale = found.mean.to(x.dtype), 1 / (found.variance.to(x.dtype) + eps).sqrt()
+    return (x - mean) * scale, mean, scale
 
 
 def _normalize_backward(grad: Expr, normal: Expr, scale: Expr, dims: Sequence[int]) -> Expr:
@@ -76,7 +76,7 @@ def _masked(wanted: Sequence[bool], *gradients: Expr) -> list[Expr | None]:
 
 @rule(aten.native_layer_norm, any_size=True)
 def layer_norm(x: Expr, shape: Sequence[int], weight: Expr | None, bias: Expr | None, eps: float) -> Any:
-    normal, mean, scale, _ = _normalize(x, range(x.ndim - len(shape), x.ndim), eps)
+    normal, mean, scale = _normalize(x, moments(x, range(x.ndim - len(shape), x.ndim)), eps)
     return _affine(normal, weight, bias), mean, scale
 
 
@@ -103,7 +103,8 @@ def _is_packed(x: torch.Tensor, *_: Any) -> bool:
 @rule(aten.native_group_norm, when=_is_packed)
 def group_norm(x: Expr, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
     each = channels // groups
-    normal, mean, scale, _ = _normalize(x.reshape(batch, groups, each, area), (2, 3), eps)
+    x = x.reshape(batch, groups, each, area)
+    normal, mean, scale = _normalize(x, moments(x, (2, 3)), eps)
     return _affine(normal, _grouped(weight, groups, each, 1), _grouped(bias, groups, each, 1)), mean, scale
 
 
@@ -132,9 +133,10 @@ def batch_norm(
     if not training:
         scale = _affine(1 / (old_variance + eps).sqrt(), weight, None)
         return _affine((x - old_mean) * scale, None, bias), old_mean, scale
-    normal, mean, scale, variance = _normalize(x, (0, *range(2, x.ndim)), eps)
+    found = wide_moments(x, (0, *range(2, x.ndim)))
+    normal, mean, scale = _normalize(x, found, eps)
     count = x.numel() // x.shape[1]
-    for old, new in ((old_mean, mean), (old_variance, variance * count / (count - 1))):
+    for old, new in ((old_mean, mean), (old_variance, found.variance * count / (count - 1))):
         if old is not None:
             old.assign((new * momentum + old * (1 - momentum)).to(old.dtype))
     return _affine(normal, weight, bias), mean, scale

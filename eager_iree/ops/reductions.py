@@ -11,6 +11,7 @@ from ..graph.expr import Dims, Expr, arange, const, grid, lift, where
 from .context import result
 from .elementary import log1p, power
 from .indexing import at_least_1d, take_along
+from .moments import wide_moments
 from .registry import aten, rule
 
 
@@ -57,24 +58,16 @@ rule(aten.argmax, any_size=True)(lambda x, dim, keepdim: extreme(x, "max", dim)[
 rule(aten.argmin, any_size=True)(lambda x, dim, keepdim: extreme(x, "min", dim)[1])
 
 
-def moments(x: Expr, dims: Dims, correction: float = 0) -> tuple[Expr, Expr]:
-    """The mean and the variance, in two passes."""
-    x = x.widen()
-    centre = x.mean(dims)
-    count = math.prod(x.shape[d] for d in x.dims(dims))
-    deviation = x - centre
-    return centre, (deviation * deviation).sum(dims) / max(count - correction, 0)
-
-
 @rule(aten.var_mean.correction, any_size=True)
 def var_mean(x: Expr, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Expr, Expr]:
-    return moments(x, dim, 1 if correction is None else correction)[::-1]
+    found = wide_moments(x, dim, 1 if correction is None else correction)
+    return found.variance, found.mean
 
 
 @rule(aten.std_mean.correction, any_size=True)
 def std_mean(x: Expr, dim: Dims, correction: float | None, keepdim: bool) -> tuple[Expr, Expr]:
-    variance, centre = var_mean(x, dim, correction, keepdim)
-    return variance.sqrt(), centre
+    found = wide_moments(x, dim, 1 if correction is None else correction)
+    return found.deviation, found.mean
 
 
 rule(aten.var.correction, any_size=True)(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
@@ -84,6 +77,8 @@ rule(aten.std.correction, any_size=True)(lambda *args, **kwargs: std_mean(*args,
 @rule(aten.linalg_vector_norm, any_size=True)
 def vector_norm(x: Expr, order: float, dim: Dims, keepdim: bool, dtype: Any = None) -> Expr:
     size = _accumulated(x).abs()
+    if order and all(x.shape[d] == 1 for d in x.dims(dim)):
+        return size
     if order == 2:
         return (size * size).sum(dim).sqrt()
     if order in (0, 1):
