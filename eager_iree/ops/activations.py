@@ -8,7 +8,7 @@ import torch
 from ..graph.expr import Expr, Operand, concatenate, const, lift, where
 from .context import result_layout
 from .elementary import erf, expm1, sigmoid, softplus, tanh
-from .promotion import elementwise, promoted
+from .promotion import common_dtype, elementwise, promoted
 from .registry import aten, composite, rule
 
 _GELU_SCALE = math.sqrt(2 / math.pi)
@@ -21,14 +21,17 @@ def relu(x: Expr) -> Expr:
     return where(x < zero, zero, x)
 
 
-@elementwise(aten.threshold)
-def threshold(x: Expr, limit: Operand, value: Operand) -> Expr:
-    return where(x <= lift(limit, x.dtype), lift(value, x.dtype), x)
+def _threshold(x: Expr, limit: Operand, below: Operand, above: Expr) -> Expr:
+    """The limit takes the type of an integer operand, but is not rounded to half precision."""
+    dtype = common_dtype(above, x)
+    x, above = promoted(x, above)
+    return where(x <= lift(limit, x.dtype if x.is_float else dtype), lift(below, x.dtype), above).to(dtype)
 
 
-@elementwise(aten.threshold_backward, operands=2)
-def threshold_backward(grad: Expr, x: Expr, limit: Operand) -> Expr:
-    return where(x <= lift(limit, x.dtype), const(0, x.dtype), grad)
+rule(aten.threshold, dynamic=True, any_size=True)(lambda x, limit, value: _threshold(x, limit, value, x))
+rule(aten.threshold_backward, dynamic=True, any_size=True)(
+    lambda grad, x, limit: _threshold(x, limit, const(0, x.widen().dtype), grad)
+)
 
 
 def _gelu_tanh(x: Expr) -> Expr:

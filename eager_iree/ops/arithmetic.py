@@ -11,7 +11,7 @@ from ..graph.nodes import Argument
 from . import floats
 from .context import check
 from .floats import trunc, with_sign_of
-from .promotion import common_dtype, elementwise, promoted
+from .promotion import common_dtype, elementwise, is_single, narrowed, promoted, rounded, with_factor
 from .registry import aten, rule
 
 
@@ -20,22 +20,22 @@ def scaled(x: Expr, factor: Operand) -> Expr:
     return x if not isinstance(factor, Expr | Argument) and factor == 1 else x * lift(factor, x.dtype)
 
 
-@elementwise(aten.add, operands=2)
+@elementwise(aten.add, operands=2, rounds=True)
 def add(a: Expr, b: Expr, alpha: Operand = 1) -> Expr:
     return a + scaled(b, alpha)
 
 
-@elementwise(aten.sub, operands=2)
+@elementwise(aten.sub, operands=2, rounds=True)
 def sub(a: Expr, b: Expr, alpha: Operand = 1) -> Expr:
     return a - scaled(b, alpha)
 
 
-@elementwise(aten.rsub, operands=2)
+@elementwise(aten.rsub, operands=2, rounds=True)
 def rsub(a: Expr, b: Expr, alpha: Operand = 1) -> Expr:
     return b - scaled(a, alpha)
 
 
-elementwise(aten.mul, operands=2)(operator.mul)
+rule(aten.mul, dynamic=True, any_size=True)(lambda x, y: narrowed(operator.mul(*with_factor(x, y)), x, y))
 elementwise(aten.neg)(operator.neg)
 elementwise(aten.abs)(Expr.abs)
 elementwise(aten.reciprocal, to_float=True)(lambda x: 1 / x)
@@ -76,19 +76,19 @@ def _signs_differ(rest: Expr, b: Expr) -> Expr:
 
 @rule(aten.fmod, dynamic=True, any_size=True)
 def fmod(x: Operand, y: Operand) -> Expr:
-    a, b = promoted(x, y, exact=True)
+    a, b = promoted(x, y)
     return floats.fmod(a, b) if a.is_float else _integer_division(a, b, not isinstance(y, Expr))[1]
 
 
 @rule(aten.remainder, dynamic=True, any_size=True)
 def remainder(x: Operand, y: Operand) -> Expr:
-    rest, (_, b) = fmod(x, y), promoted(x, y, exact=True)
+    rest, (_, b) = fmod(x, y), promoted(x, y)
     return where(_signs_differ(rest, b), rest + b, rest)
 
 
 @rule(aten.floor_divide, dynamic=True, any_size=True)
 def floor_divide(x: Operand, y: Operand) -> Expr:
-    a, b = promoted(x, y)
+    a, b = with_factor(x, y)
     if not a.is_float:
         quotient, rest = _integer_division(a, b, not isinstance(y, Expr))
         return where(_signs_differ(rest, b), quotient - 1, quotient)
@@ -104,11 +104,11 @@ def floor_divide(x: Operand, y: Operand) -> Expr:
 def div(x: Operand, y: Operand, rounding_mode: str | None = None) -> Expr:
     if rounding_mode == "floor":
         return floor_divide(x, y)
-    a, b = promoted(x, y, to_float=rounding_mode is None)
+    a, b = with_factor(x, y, to_float=rounding_mode is None)
     if rounding_mode is None:
         return a / b
     if a.is_float:
-        return trunc((a / b).to(common_dtype(x, y)).widen())
+        return trunc(a / b if is_single(y) else rounded(a / b, common_dtype(x, y)))
     return _integer_division(a, b, not isinstance(y, Expr))[0]
 
 
@@ -122,8 +122,10 @@ def addcdiv(x: Expr, a: Expr, b: Expr, value: Operand = 1) -> Expr:
     return x + scaled(a, value) / b
 
 
-@elementwise(aten.lerp, operands=3)
-def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+@elementwise(aten.lerp.Tensor, operands=3)
+@elementwise(aten.lerp.Scalar, operands=2)
+def lerp(start: Expr, end: Expr, weight: Operand) -> Expr:
+    weight = lift(weight, start.dtype)
     near_start = weight.abs() < 0.5
     return where(near_start, start, end) + where(near_start, weight, weight - 1) * (end - start)
 
@@ -142,7 +144,7 @@ def sign(x: Expr) -> Expr:
 _COMPARISONS: dict[Any, Callable[[Expr, Expr], Expr]] = {aten.eq: Expr.eq, aten.ne: Expr.ne}
 _COMPARISONS |= {aten.lt: operator.lt, aten.le: operator.le, aten.gt: operator.gt, aten.ge: operator.ge}
 for _op, _compare in _COMPARISONS.items():
-    elementwise(_op, operands=2, exact=True)(_compare)
+    elementwise(_op, operands=2)(_compare)
 
 for _name in ("and", "or", "xor"):
     _logic = getattr(operator, f"__{_name}__")

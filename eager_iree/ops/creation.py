@@ -1,21 +1,24 @@
 """Copies, fills, new tensors and concatenation."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ..core.spec import Number
 from ..graph.expr import Expr, Operand, arange, concatenate, grid, lift, where
-from .context import result, result_layout
+from .context import has_float64, result, result_layout
 from .elementary import power
+from .floats import is_finite
+from .promotion import rounded
 from .registry import aten, rule
 
 _WIDE_HALF = 16
 
 rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, any_size=True)(lambda x, **_: x)
-rule(aten._conj_physical, aten.conj_physical, any_size=True)(lambda x: x)
+rule(aten.conj_physical, any_size=True)(lambda x: x)
 rule(aten.copy, aten.copy_, any_size=True)(lambda target, source, *_: source)
 rule(aten.empty, aten.empty_like, aten.new_empty, any_size=True)(lambda *_, **__: None)
 rule(aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)(lambda *_, **__: None)
@@ -47,27 +50,49 @@ def count(*args: Number, **kwargs: Any) -> Expr:
     return steps.to(torch.float64) * step + start
 
 
-def _evenly_spaced(start: Operand, end: Operand, steps: int, dtype: torch.dtype) -> Expr:
+def _stepped(start: Expr, step: Expr, count: Expr) -> Expr:
+    """`start + step * count`, rounded once as by the fused multiply-add in PyTorch's kernels."""
+    if start.dtype is torch.float32:
+        wide = torch.float64 if has_float64() else torch.float32
+        return (start.to(wide) + step.to(wide) * count.to(wide)).to(start.dtype)
+    # The product of the step's leading digits is exact, and what the sum loses of it can be recovered.
+    leading, count = step.to(torch.float32).to(step.dtype), count.to(step.dtype)
+    total = start + leading * count
+    taken = total - start
+    lost = (start - (total - taken)) + (leading * count - taken)
+    return where(is_finite(total), total + (lost + (step - leading) * count), start + step * count)
+
+
+def _from_both_ends(first: Expr, last: Expr, steps: int, advance: Callable[[Expr, Expr], Expr]) -> Expr:
     """Each half counts from its own end, so that both ends are exact."""
-    first, last = (lift(x, dtype).widen() for x in (start, end))
-    if not dtype.is_floating_point:
-        first, last = first.to(torch.float64), last.to(torch.float64)
-    if steps == 1:
-        return first
-    place, step = arange(steps), (last - first) / (steps - 1)
-    return where(place < steps // 2, first + step * place, last - step * (steps - 1 - place))
+    place = arange(steps)
+    early = place < steps // 2
+    return advance(where(early, first, last), where(early, place, place - (steps - 1)))
 
 
 @rule(aten.linspace)
 def linspace(start: Operand, end: Operand, steps: int, **_: Any) -> Expr:
-    return _evenly_spaced(start, end, steps, result().dtype)
+    dtype = result().dtype
+    near = functools.partial(rounded, dtype=dtype if dtype.is_floating_point else torch.float64)
+    first, last = near(lift(start, dtype)), near(lift(end, dtype))
+    if steps == 1:
+        return first
+    step = near(near(last - first) / near(steps - 1))
+    if dtype in (torch.float16, torch.bfloat16):
+        return _from_both_ends(first, last, steps, lambda origin, count: origin + near(step * near(count)))
+    return _from_both_ends(first, last, steps, lambda origin, count: _stepped(origin, step, count))
 
 
 @rule(aten.logspace)
 def logspace(start: Operand, end: Operand, steps: int, base: float, **_: Any) -> Expr:
-    if steps > 1:
-        start, end = lift(start, result().dtype), lift(end, result().dtype)
-    return power(lift(base, torch.float64), _evenly_spaced(start, end, steps, torch.float64))
+    dtype, wide = result().dtype, torch.float64
+    if steps == 1:
+        return power(lift(base, wide), lift(start, wide))
+    first, last = lift(start, dtype), lift(end, dtype)
+    span = (last - first).to(dtype) if dtype.is_floating_point else last - first
+    step = span.to(wide) / (steps - 1)
+    exponent = _from_both_ends(first.to(wide), last.to(wide), steps, lambda origin, count: origin + step * count)
+    return power(lift(base, wide), exponent)
 
 
 @rule(aten.eye)

@@ -1,4 +1,4 @@
-"""Resizing of images in every mode of `interpolate`, and the shuffles between channels and pixels."""
+"""Resizing of images in every mode of `interpolate`."""
 
 import functools
 import math
@@ -16,13 +16,17 @@ from .taps import Taps, gather_along, spread_along
 
 
 class Axis(NamedTuple):
-    """`size` inputs become `length` outputs, each of which is `scale` inputs wide."""
+    """`size` inputs become `length` outputs, each of which is `scale` inputs wide.
+
+    `fused` says that PyTorch's kernel finds `sources` with a fused multiply-add.
+    """
 
     size: int
     length: int
     scale: float
     corners: bool
     dtype: torch.dtype
+    fused: bool = True
 
     @property
     def outputs(self) -> Expr:
@@ -30,7 +34,14 @@ class Axis(NamedTuple):
 
     @property
     def sources(self) -> Expr:
-        return self.outputs * self.scale if self.corners else (self.outputs + 0.5) * self.scale - 0.5
+        if self.corners:
+            return self.outputs * self.scale
+        if self.dtype is torch.float64 or not self.fused or not 2.0**-24 < self.scale < 2.0**24:
+            return (self.outputs + 0.5) * self.scale - 0.5
+        # In fixed point, so that every device rounds once.
+        one = 1 << (24 - math.frexp(self.scale)[1])
+        step = int(self.scale * one)
+        return (arange(self.length, 1, 2) * (2 * step) + (step - one)).to(self.dtype) * (0.5 / one)
 
 
 def _axes(sizes: Sequence[int], counts: Sequence[int], settings: Sequence[Any], dtype: torch.dtype) -> list[Axis]:
@@ -46,19 +57,33 @@ def _axes(sizes: Sequence[int], counts: Sequence[int], settings: Sequence[Any], 
     return axes
 
 
-def _nearest(axis: Axis, shift: float = 0.0) -> Taps:
-    return Taps(((axis.outputs + shift) * axis.scale).to(torch.int64).minimum(axis.size - 1))
+def _pixel(place: Expr, axis: Axis) -> Taps:
+    return Taps(place.to(torch.float32).to(torch.int64).minimum(axis.size - 1))
+
+
+def _nearest(axis: Axis) -> Taps:
+    return _pixel(axis.outputs * axis.scale, axis)
 
 
 def _nearest_by_sizes(axis: Axis) -> Taps:
-    """Some of PyTorch's kernels ignore the given factor when the size stays or doubles."""
+    """Some of PyTorch's kernels work in float32, and ignore the given factor when the size stays or doubles."""
     simple = axis.length in (axis.size, 2 * axis.size)
     return _nearest(axis._replace(scale=axis.size / axis.length if simple else axis.scale, dtype=torch.float32))
 
 
+def _nearest_source(axis: Axis) -> Taps:
+    """The pixel that ``nearest-exact`` takes. On an edge between two, rounding decides."""
+    return _pixel(axis.sources.maximum(0) + 0.5, axis)
+
+
+def _under_centre(axis: Axis) -> Taps:
+    """The same pixel, as the kernels of `_nearest_by_sizes` round it."""
+    return _pixel((axis._replace(dtype=torch.float32).outputs + 0.5) * axis.scale, axis)
+
+
 def _linear(axis: Axis) -> Taps:
     source = (axis._replace(scale=1.0) if axis.size == axis.length else axis).sources.maximum(0)
-    first, tap = source.to(torch.int64).minimum(axis.size - 1), arange(2, 0, 2)
+    first, tap = _pixel(source, axis).place, arange(2, 0, 2)
     part = (source - first.to(axis.dtype)).clamp(0, 1)
     second = first if axis.size == axis.length else (first + 1).minimum(axis.size - 1)
     return Taps(where(tap.eq(0), first, second), where(tap.eq(0), 1 - part, part))
@@ -72,14 +97,12 @@ def cubic_kernel(distance: Expr, a: float = -0.75) -> Expr:
 
 
 def _cubic(axis: Axis) -> Taps:
-    first, tap = axis.sources.floor().minimum(axis.size - 1), arange(4, 0, 2) - 1
+    first, tap = axis.sources.to(torch.float32).floor().minimum(axis.size - 1), arange(4, 0, 2) - 1
     distance = ((axis.sources - first).clamp(0, 1) - tap.to(axis.dtype)).abs()
     return Taps((first.to(torch.int64) + tap).clamp(0, axis.size - 1), cubic_kernel(distance))
 
 
 def _antialiased(radius: int, kernel: Callable[[Expr], Expr], axis: Axis) -> Taps:
-    if axis.size == axis.length:
-        return _nearest(axis._replace(scale=1.0))
     stretch = max(axis.scale, 1.0)
     centre, support = (axis.outputs + 0.5) * axis.scale, radius * stretch
     place = (centre - support + 0.5).to(torch.int64).maximum(0) + arange(math.ceil(support) * 2 + 1, 0, 2)
@@ -87,6 +110,10 @@ def _antialiased(radius: int, kernel: Callable[[Expr], Expr], axis: Axis) -> Tap
     weight = where(used, kernel(((place.to(axis.dtype) - centre + 0.5) * (1 / stretch)).abs()), 0).realize()
     total = weight.sum(0)
     return Taps(where(used, place, -1), weight / where(total.eq(0), 1, total))
+
+
+def _unless_kept(taps: Callable[[Axis], Taps], axis: Axis) -> Taps:
+    return _nearest(axis._replace(scale=1.0)) if axis.size == axis.length else taps(axis)
 
 
 def _resize(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
@@ -110,49 +137,46 @@ def _pick(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *setting
     return x.take(*at)
 
 
-def _pick_nearest(x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
+def _pick_nearest(
+    special: Callable[[Axis], Taps], general: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any
+) -> Expr:
     """PyTorch has one kernel for small or channels-last images, and one for the rest."""
     last = x.ndim > 3 and x.shape[1] > 3 and x.op == "load"
     if last:
         moved = x.movedim(1, -1)
         last = moved.attr.strides == st.significant(moved.shape, st.dense(moved.shape))
-    return _pick(_nearest_by_sizes if last or (x.ndim == 4 and sum(counts) <= 128) else _nearest, x, counts, *settings)
+    return _pick(special if last or (x.ndim == 4 and sum(counts) <= 128) else general, x, counts, *settings)
 
 
-_EXACT = functools.partial(_nearest, shift=0.5)
-for _rank in (1, 2, 3):
-    rule(getattr(aten, f"upsample_nearest{_rank}d").default)(_pick_nearest)
-    rule(getattr(aten, f"upsample_nearest{_rank}d_backward"))(functools.partial(_resize_backward, _nearest_by_sizes))
-    rule(getattr(aten, f"_upsample_nearest_exact{_rank}d").default)(functools.partial(_pick, _EXACT))
-    rule(getattr(aten, f"_upsample_nearest_exact{_rank}d_backward"))(functools.partial(_resize_backward, _EXACT))
+for _name, _kernels in {
+    "upsample_nearest": (_nearest_by_sizes, _nearest),
+    "_upsample_nearest_exact": (_under_centre, _nearest_source),
+}.items():
+    for _rank in (1, 2, 3):
+        rule(getattr(aten, f"{_name}{_rank}d").default)(functools.partial(_pick_nearest, *_kernels))
+        rule(getattr(aten, f"{_name}{_rank}d_backward"))(functools.partial(_resize_backward, _kernels[0]))
 
-_MODES: dict[str, Callable[[Axis], Taps]] = {
-    "upsample_linear1d": _linear,
-    "upsample_bilinear2d": _linear,
-    "upsample_trilinear3d": _linear,
-    "upsample_bicubic2d": _cubic,
-    "_upsample_bilinear2d_aa": functools.partial(_antialiased, 1, lambda d: (1 - d).maximum(0)),
-    "_upsample_bicubic2d_aa": functools.partial(_antialiased, 2, lambda d: cubic_kernel(d, -0.5)),
-    "_upsample_lanczos2d_aa": functools.partial(_antialiased, 3, lambda d: where(d < 3, sinc(d) * sinc(d / 3), 0)),
+_ANTIALIASED: dict[str, tuple[int, Callable[[Expr], Expr]]] = {
+    "bilinear": (1, lambda d: (1 - d).maximum(0)),
+    "bicubic": (2, lambda d: cubic_kernel(d, -0.5)),
+    "lanczos": (3, lambda d: where(d < 3, sinc(d) * sinc(d / 3), 0)),
 }
-for _name, _taps in _MODES.items():
-    rule(getattr(aten, _name).default)(functools.partial(_resize, _taps))
-    rule(getattr(aten, f"{_name}_backward"))(functools.partial(_resize_backward, _taps))
+for _name, _filter in _ANTIALIASED.items():
+    _taps = functools.partial(_antialiased, *_filter)
+    rule(getattr(aten, f"_upsample_{_name}2d_aa").default)(
+        functools.partial(_resize, functools.partial(_unless_kept, _taps))
+    )
+    rule(getattr(aten, f"_upsample_{_name}2d_aa_backward"))(functools.partial(_resize_backward, _taps))
+
+for _name in ("linear1d", "bilinear2d", "trilinear3d"):
+    rule(getattr(aten, f"upsample_{_name}").default)(functools.partial(_resize, _linear))
+    rule(getattr(aten, f"upsample_{_name}_backward"))(functools.partial(_resize_backward, _linear))
+
+rule(aten.upsample_bicubic2d.default)(functools.partial(_resize, _cubic))
 
 
-@rule(aten.pixel_shuffle)
-def pixel_shuffle(x: Expr, factor: int) -> Expr:
-    *batch, channels, height, width = x.shape
-    return x.reshape(math.prod(batch), channels // factor**2, factor, factor, height, width).permute(0, 1, 4, 2, 5, 3)
-
-
-@rule(aten.pixel_unshuffle)
-def pixel_unshuffle(x: Expr, factor: int) -> Expr:
-    *batch, channels, height, width = x.shape
-    blocks = x.reshape(math.prod(batch), channels, height // factor, factor, width // factor, factor)
-    return blocks.permute(0, 1, 3, 5, 2, 4)
-
-
-@rule(aten.channel_shuffle, aten.native_channel_shuffle)
-def channel_shuffle(x: Expr, groups: int) -> Expr:
-    return x.unflatten(1, groups, x.shape[1] // groups).transpose(1, 2)
+@rule(aten.upsample_bicubic2d_backward)
+def bicubic_backward(grad: Expr, counts: Sequence[int], shape: Sequence[int], *settings: Any) -> Expr:
+    if list(counts) == list(shape[2:]):
+        return grad
+    return _resize_backward(lambda axis: _cubic(axis._replace(fused=False)), grad, counts, shape, *settings)

@@ -4,10 +4,12 @@ from typing import Any
 
 import torch
 
+from ..core import dtypes
 from ..graph.expr import Expr, const, grid, where
 from .context import check
 from .elementary import log1p, sigmoid, softplus
 from .indexing import checked
+from .promotion import common_dtype, rounded
 from .registry import aten, rule
 from .scatter import summed_at
 
@@ -66,21 +68,27 @@ def mse_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int) -> Expr
     return (x - target) * 2 * _spread(grad, x, reduction)
 
 
+def _setting(value: float, dtype: torch.dtype, rounded_for: torch.dtype) -> Expr:
+    """PyTorch's kernel rounds this number for one of the half types, and keeps it in float32 for the other."""
+    return rounded(value, dtype if dtype is rounded_for else dtypes.widened(dtype))
+
+
 @rule(aten.huber_loss, any_size=True)
 def huber_loss(x: Expr, target: Expr, reduction: int, delta: float) -> Expr:
-    size = (x - target).abs()
-    return reduced(where(size < delta, size * size * 0.5, (size - 0.5 * delta) * delta), reduction)
+    size, limit = (x - target).abs(), _setting(delta, common_dtype(x, target), torch.bfloat16)
+    return reduced(where(size < limit, size * size * 0.5, (size - limit * 0.5) * limit), reduction)
 
 
 @rule(aten.huber_loss_backward, any_size=True)
 def huber_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int, delta: float) -> Expr:
-    return (x - target).clamp(-delta, delta) * _spread(grad, x, reduction)
+    limit = rounded(delta, common_dtype(x, target))
+    return (x - target).clamp(-limit, limit) * _spread(grad, x, reduction)
 
 
 @rule(aten.smooth_l1_loss, any_size=True)
 def smooth_l1_loss(x: Expr, target: Expr, reduction: int, beta: float) -> Expr:
-    size = (x - target).abs()
-    return reduced(where(size < beta, size * size * 0.5 / beta, size - 0.5 * beta), reduction)
+    size, limit = (x - target).abs(), _setting(beta, common_dtype(x, target), torch.float16)
+    return reduced(where(size < limit, size * size * 0.5 / limit, size - limit * 0.5), reduction)
 
 
 @rule(aten.smooth_l1_loss_backward, any_size=True)

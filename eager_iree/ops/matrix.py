@@ -5,6 +5,7 @@ from ..graph.expr import Expr, Operand, arange, matmul
 from .arithmetic import scaled
 from .context import result
 from .indexing import take_along
+from .promotion import rounded
 from .registry import aten, rule
 
 rule(aten.mm.default, aten.bmm.default, any_size=True)(matmul)
@@ -16,10 +17,16 @@ def mv(matrix: Expr, vector: Expr) -> Expr:
     return matmul(vector.unsqueeze(0), matrix.transpose())
 
 
-def _blend(added: Expr, product: Expr, beta: Number, alpha: Operand) -> Expr:
+def _blend(added: Expr, product: Expr, beta: Operand, alpha: Operand) -> Expr:
     """A zero `beta` ignores the added term, NaN included."""
     product = scaled(product, alpha)
     return product if beta == 0 else product + scaled(added.widen(), beta)
+
+
+def _in_dtype(*factors: Number) -> list[Operand]:
+    """Unlike the products of matrices, those with vectors round their factors to half precision."""
+    dtype = result().dtype
+    return [rounded(x, dtype) if x not in (0, 1) and dtype.is_floating_point else x for x in factors]
 
 
 @rule(aten.addmm.default, aten.baddbmm.default, any_size=True)
@@ -29,7 +36,7 @@ def addmm(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
 
 @rule(aten.addmv, any_size=True)
 def addmv(added: Expr, matrix: Expr, vector: Expr, beta: Number, alpha: Number) -> Expr:
-    return _blend(added, mv(matrix, vector), beta, alpha)
+    return _blend(added, mv(matrix, vector), *_in_dtype(beta, alpha))
 
 
 @rule(aten.addbmm, any_size=True)
@@ -50,7 +57,7 @@ def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
 @rule(aten.addr, any_size=True)
 def addr(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
     added, a, b = (x.to(result().dtype) for x in (added, a, b))
-    return _blend(added, a.unsqueeze(1) * b, beta, alpha)
+    return _blend(added, a.unsqueeze(1) * b, *_in_dtype(beta, alpha))
 
 
 @rule(aten.linalg_cross)

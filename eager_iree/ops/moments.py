@@ -70,7 +70,7 @@ def wide_moments(x: Expr, dims: Dims, correction: float = 0) -> Moments:
 
 
 def _scaled_moments(x: Expr, dims: Dims, correction: float) -> Moments:
-    """In float32 alone. The first pass also finds the extremes, and the second scales by a power of two that suits them."""
+    """In float32 alone: the first pass also finds the extremes, and the second scales by a power of two."""
     share = _share(x, dims)
     guess, low, high = x.reductions(dims, ("sum", lambda v: v * share), ("min", lambda v: v), ("max", lambda v: v))
     size = high.maximum(-low)

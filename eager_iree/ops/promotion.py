@@ -28,41 +28,63 @@ def common_dtype(*operands: Operand | None) -> torch.dtype:
     return max(found, key=_category)
 
 
-def promoted(*operands: Any, to_float: bool = False, exact: bool = False) -> list[Any]:
+def promoted(*operands: Any, to_float: bool = False) -> list[Any]:
     """The operands as expressions of the type that their op computes in; None stays None.
 
-    A number keeps float32 precision beside half-precision tensors, unless it is to be `exact`ly one of
-    their values, as in a comparison. Booleans stay booleans.
+    Each is rounded to the common dtype first, numbers too. Booleans stay booleans.
     """
     dtype = common_dtype(*operands)
     if to_float and not dtype.is_floating_point:
         dtype = default_dtype()
-    wide = dtype if dtype is torch.bool else dtypes.widened(dtype)
+    return [None if x is None else rounded(x, dtype) for x in operands]
 
-    def convert(x: Operand) -> Expr:
-        is_number = not isinstance(x, Expr) or not x.ndim
-        return lift(x, wide if is_number and dtype.is_floating_point and not exact else dtype).to(wide)
 
-    return [None if x is None else convert(x) for x in operands]
+def rounded(x: Operand, dtype: torch.dtype) -> Expr:
+    """The nearest value of `dtype`, in the type that `dtype` computes in."""
+    return lift(x, dtype) if dtype is torch.bool else lift(x, dtype).widen()
+
+
+def is_single(x: Operand) -> bool:
+    return not isinstance(x, Expr) or x.numel() == 1
+
+
+def with_factor(x: Operand, factor: Operand, to_float: bool = False) -> tuple[Expr, Expr]:
+    """As `promoted`, for products and quotients: there a single second operand is not rounded to half precision."""
+    a, b = promoted(x, factor, to_float=to_float)
+    return a, lift(factor, a.dtype) if is_single(factor) and a.is_float else b
+
+
+def narrowed(value: Any, *operands: Operand | None) -> Any:
+    """An `out=` tensor of a wider type gets the result as the op's own type holds it."""
+    dtype = common_dtype(*operands)
+    return value.to(dtype) if isinstance(value, Expr) and value.dtype == dtypes.widened(dtype) else value
 
 
 def elementwise(
-    *ops: Any, operands: int = 1, to_float: bool = False, exact: bool = False, dynamic: bool = True
+    *ops: Any, operands: int = 1, to_float: bool = False, dynamic: bool = True, rounds: bool = False
 ) -> Callable[[F], F]:
-    """Registers a rule whose first `operands` arguments are `promoted` together."""
+    """Registers a rule whose first `operands` arguments are `promoted` together.
+
+    With `rounds`, its other numbers are rounded to their dtype too. Most of PyTorch's kernels keep them in float32.
+    """
 
     def register(function: F) -> F:
         def promoting(*args: Any, **kwargs: Any) -> Any:
-            value = function(*promoted(*args[:operands], to_float=to_float, exact=exact), *args[operands:], **kwargs)
-            # An `out=` tensor of a wider type gets the result as the op's own type holds it.
-            dtype = common_dtype(*args[:operands])
-            narrows = isinstance(value, Expr) and value.dtype == dtypes.widened(dtype)
-            return value.to(dtype) if narrows else value
+            given, rest = args[:operands], args[operands:]
+            if rounds:
+                setting = functools.partial(_rounded_setting, dtype=common_dtype(*given))
+                rest, kwargs = tuple(map(setting, rest)), {name: setting(x) for name, x in kwargs.items()}
+            return narrowed(function(*promoted(*given, to_float=to_float), *rest, **kwargs), *given)
 
         rule(*ops, dynamic=dynamic, any_size=True)(promoting)
         return function
 
     return register
+
+
+def _rounded_setting(x: Any, dtype: torch.dtype) -> Any:
+    """A default of one stays a number, so that a rule can skip it."""
+    return x if x is None or (type(x) is int and x == 1) else rounded(x, dtype)
 
 
 def in_double(*ops: Any, operands: int = 1) -> Callable[[F], F]:

@@ -1,5 +1,6 @@
 """Looking values up, counting them, and finding the distinct ones."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..graph.expr import Expr, Operand, const, lift
 from .context import check, result
 from .indexing import checked, take_along
-from .promotion import promoted
+from .promotion import promoted, rounded
 from .registry import Unsupported, aten, composite, rule
 from .scatter import summed_at
 from .sorting import bisect, sort_keys, sorted_order
@@ -35,7 +36,7 @@ def searchsorted(
 ) -> Expr:
     if sorter is not None:
         ordered = take_along(ordered, -1, checked(sorter, ordered.shape[-1]))
-    ordered, values = promoted(ordered, values, exact=True)
+    ordered, values = promoted(ordered, values)
     return _insertion_points(ordered.realize(), lift(values, ordered.dtype), right or side == "right")
 
 
@@ -44,7 +45,7 @@ rule(aten.bucketize, any_size=True)(lambda values, boundaries, **options: search
 
 @rule(aten.isin, any_size=True)
 def isin(elements: Operand, candidates: Operand, assume_unique: bool, invert: bool) -> Expr:
-    x, pool = promoted(elements, candidates, exact=True)
+    x, pool = promoted(elements, candidates)
     pool = pool.reshape(pool.numel())
     if pool.numel() <= _FEW_CANDIDATES:
         found = x.unsqueeze(-1).eq(pool).any(-1)
@@ -60,14 +61,16 @@ def isin(elements: Operand, candidates: Operand, assume_unique: bool, invert: bo
 def histc(x: Expr, bins: int, low: float, high: float) -> Expr:
     if low != high and not 0 < high - low < math.inf:
         raise Unsupported("its range is not finite")
-    x = x.widen().reshape(x.numel())
-    first, last = lift(low, x.dtype), lift(high, x.dtype)
+    x, near = x.widen().reshape(x.numel()), functools.partial(rounded, dtype=x.dtype)
+    first, last = near(low), near(high)
     if low == high and x.numel():
         first, last = x.min(), x.max()
         check(~(last - first < math.inf), "the range of its values is not finite")
-    margin = first.eq(last).to(x.dtype)
-    first, last = first - margin, last + margin
-    place = ((x - first) * bins / (last - first)).to(torch.int64).clamp(0, bins - 1)
+    if low == high:
+        margin = first.eq(last).to(x.dtype)
+        first, last = near(first - margin), near(last + margin)
+    # Each step is rounded, which decides the bin of a value near an edge.
+    place = near(near(near(x - first) * near(bins)) / near(last - first)).to(torch.int64).clamp(0, bins - 1)
     counts = summed_at((bins,), [place], const(1, torch.int64), [0], (x >= first) & (x <= last))
     return counts.to(result().dtype)
 

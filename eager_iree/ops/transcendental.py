@@ -8,8 +8,9 @@ import torch
 from ..core.spec import Number
 from ..graph.expr import Expr, Operand, const, full, lift, where
 from . import angles, elementary
-from .floats import is_finite
-from .promotion import elementwise, promoted
+from .context import default_dtype
+from .floats import is_finite, with_sign_of
+from .promotion import common_dtype, elementwise, promoted, rounded
 from .registry import aten, rule
 
 for _op, _function in {
@@ -73,18 +74,26 @@ elementwise(aten.xlogy, operands=2, to_float=True)(lambda x, y: _times_log(x, y,
 elementwise(aten.special_xlog1py, operands=2, to_float=True)(lambda x, y: _times_log(x, y, elementary.log1p(y)))
 
 
-@elementwise(aten.logit, to_float=True)
+def _clamps(eps: float, dtype: torch.dtype) -> tuple[Expr, Expr]:
+    low = rounded(eps, dtype)
+    return low, rounded(1 - low, dtype)
+
+
+@rule(aten.logit, any_size=True)
 def logit(x: Expr, eps: float | None = None) -> Expr:
+    dtype = x.dtype if x.is_float else default_dtype()
+    x = rounded(x, dtype)
     if eps is not None and eps >= 0:
-        low = lift(eps, x.dtype)
-        x = where(x < low, low, where(x > 1 - low, 1 - low, x))
-    return (x / (1 - x)).log()
+        low, high = _clamps(eps, dtype)
+        x = where(x < low, low, where(x > high, high, x))
+    return (x / (1 - x)).log().to(dtype)
 
 
-@elementwise(aten.logit_backward, operands=2)
+@rule(aten.logit_backward, any_size=True)
 def logit_backward(grad: Expr, x: Expr, eps: float | None = None) -> Expr:
-    low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
-    return where((x < low) | (x > 1 - lift(low, x.dtype)), outside, grad / (x * (1 - x)))
+    dtype, (grad, x) = common_dtype(grad, x), promoted(grad, x)
+    (low, high), outside = (_clamps(0, dtype), math.nan) if eps is None or eps < 0 else (_clamps(eps, dtype), 0.0)
+    return where((x < low) | (x > high), outside, grad / (x * (1 - x))).to(dtype)
 
 
 def _integer_power(base: Expr, exponent: Expr) -> Expr:
@@ -112,4 +121,8 @@ def power_of_number(x: Expr, exponent: Number) -> Expr:
     if base.is_float:
         shortcuts |= {0.5: base.sqrt, -0.5: lambda: 1 / base.sqrt(), -1: lambda: 1 / base}  # type: ignore[dict-item]
         shortcuts[-2] = lambda: 1 / (base * base)
-    return shortcuts[exponent]() if exponent in shortcuts else power(x, exponent)  # type: ignore[index]
+    if exponent in shortcuts:
+        return shortcuts[exponent]()  # type: ignore[index]
+    if common_dtype(x, exponent) is torch.float32 and abs(exponent) > 2**24 and float(exponent) % 2 == 1:
+        return with_sign_of(power(x, exponent), base)  # As a float32, the exponent is even.
+    return power(x, exponent)
