@@ -245,3 +245,12 @@ def ambient_settings() -> tuple[torch.dtype, bool, bool, bool, bool]:
     warns = strict and torch._C._get_deterministic_algorithms_warn_only()
     fills = strict and torch._C._get_deterministic_fill_uninitialized_memory()
     return torch.get_default_dtype(), strict, warns, fills, _onednn()
+
+
+def intercept_autocast(library: torch.library.Library, op: Op, kernel: Callable[..., Any]) -> None:
+    """Lets `kernel(usual, *args, **kwargs)` see the calls of `op` under CPU autocast. `usual` leaves autocast on."""
+
+    def intercept(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return kernel(lambda: op.redispatch(keys.remove(_Key.AutocastCPU), *args, **kwargs), *args, **kwargs)
+
+    library.impl(op, intercept, "AutocastCPU", with_keyset=True)

@@ -12,11 +12,10 @@ from ..config import debug_level, log
 from ..core.device import Device
 from ..counters import counters
 from ..lowering.call import Signature
-from . import host, views
+from . import draws, views
 from .describing import describe_call
 from .expansions import CORRECTED
 from .plans import Planner
-from .queue import queue
 from .reading import to_host
 from .scan import first_device
 from .wrapper import DeviceTensor, device_of, whole_tensor
@@ -94,8 +93,8 @@ def _choose_handler(signature: Signature) -> Handler:
         return collectives.run_in_group if op.namespace == "c10d" else collectives.run_functional
     if name in _SPECIAL:
         return _SPECIAL[name]
-    if name in ops.RANDOM:
-        return _draw
+    if draws.is_draw(op):
+        return draws.draw
     expand = internals.implicit_kernel(op)
     if op in CORRECTED:
         return lambda _, args, kwargs, device: CORRECTED[op](*args, **kwargs)
@@ -128,18 +127,6 @@ def _run_on_lists(signature: Signature, args: Sequence[Any], kwargs: dict[str, A
     """PyTorch leaves it to the kernels of `_foreach_` ops to mark their tensors as modified."""
     results = _run_planned(signature, args, kwargs, device)
     internals.increment_versions(signature.arguments(signature.written, args, kwargs))
-    return results
-
-
-def _draw(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None) -> Any:
-    """PyTorch's generator draws the numbers, so that a seed gives eager's stream on every device."""
-    device, name = first_device((args, kwargs), device), internals.base_name(signature.op)
-    if name.endswith("_like") and isinstance(args[0], DeviceTensor):
-        with internals.unobserved():
-            args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="cpu"), *args[1:])
-    queue.finish()
-    results = host.run_on_host(signature, device, args, kwargs, overwrites=name in ops.RANDOM_FILLS)
-    counters.random_draws[signature.name] += 1
     return results
 
 

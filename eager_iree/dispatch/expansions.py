@@ -44,6 +44,27 @@ def _rank_into(op: Op, functional: Op, *args: Any, out: torch.Tensor, **kwargs: 
     return out.resize_(rank.shape).copy_(rank)
 
 
+def _checking(op: Op, is_valid: Callable[..., bool], *args: Any, **kwargs: Any) -> Any:
+    """For a tensor subclass, PyTorch skips its check of the values. It makes it on copies, if it would fail."""
+    if any(isinstance(x, DeviceTensor) for x in args) and not is_valid(*args):
+        with internals.unobserved():
+            copies, named = internals.tree_map_only(DeviceTensor, to_host, (args, kwargs))
+            internals.definition(op)(*copies, **named)
+    return internals.definition(op)(*args, **kwargs)
+
+
+def _are_classes(labels: torch.Tensor, count: int = -1) -> bool:
+    if not labels.numel() or labels.dtype is not torch.int64:
+        return count > 0
+    return not (labels < 0 if count == -1 else (labels < 0) | (labels >= count)).any()
+
+
+def _are_quantiles(x: torch.Tensor, q: torch.Tensor, *_: Any) -> bool:
+    return q.is_floating_point() and bool(((q >= 0) & (q <= 1)).all())
+
+
+_CHECKS: dict[Op, Callable[..., bool]] = {aten.one_hot.default: _are_classes}
+_CHECKS |= {op: _are_quantiles for name in (aten.quantile, aten.nanquantile) for op in (name.default, name.out)}
 _READING_SIZES = aten.tensor_split.tensor_indices_or_sections, aten._pack_padded_sequence.default
 _rank = aten.linalg_matrix_rank
 _RANKS = {
@@ -55,4 +76,5 @@ _RANKS = {
 
 CORRECTED: dict[Op, Callable[..., Any]] = {op: functools.partial(_with_sizes_on_host, op) for op in _READING_SIZES}
 CORRECTED[aten._pad_packed_sequence.default] = _pad_packed
+CORRECTED |= {op: functools.partial(_checking, op, is_valid) for op, is_valid in _CHECKS.items()}
 CORRECTED |= {op: functools.partial(_rank_into, op, functional) for op, functional in _RANKS.items()}

@@ -6,7 +6,7 @@ import pkgutil
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
 
-# Ops that draw from PyTorch's generator, and so run on the host. The fills do not read their target.
+# Ops that draw from PyTorch's generator. The fills do not read their target.
 RANDOM_FILLS = frozenset("bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_".split())
 RANDOM = RANDOM_FILLS | frozenset(
     "bernoulli binomial multinomial normal poisson rand rand_like randint randint_like randn randn_like "

@@ -11,7 +11,7 @@ from ..graph.nodes import Argument
 from . import floats
 from .context import check
 from .floats import trunc, with_sign_of
-from .promotion import common_dtype, elementwise, is_single, narrowed, promoted, rounded, with_factor
+from .promotion import as_number, common_dtype, elementwise, is_single, narrowed, promoted, rounded, with_factor
 from .registry import aten, rule
 
 
@@ -163,4 +163,4 @@ def choose(condition: Expr, a: Expr, b: Expr) -> Expr:
 
 @rule(aten.masked_fill, dynamic=True, any_size=True)
 def masked_fill(x: Expr, mask: Expr, value: Operand) -> Expr:
-    return where(mask, lift(value, x.dtype), x)
+    return where(mask, as_number(value, x.dtype), x)

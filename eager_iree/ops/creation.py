@@ -12,7 +12,7 @@ from ..graph.expr import Expr, Operand, arange, concatenate, grid, lift, where
 from .context import has_float64, result, result_layout
 from .elementary import power
 from .floats import is_finite
-from .promotion import rounded
+from .promotion import as_number, rounded
 from .registry import aten, rule
 
 _WIDE_HALF = 16
@@ -74,9 +74,9 @@ def _from_both_ends(first: Expr, last: Expr, steps: int, advance: Callable[[Expr
 def linspace(start: Operand, end: Operand, steps: int, **_: Any) -> Expr:
     dtype = result().dtype
     near = functools.partial(rounded, dtype=dtype if dtype.is_floating_point else torch.float64)
-    first, last = near(lift(start, dtype)), near(lift(end, dtype))
     if steps == 1:
-        return first
+        return as_number(start, dtype)
+    first, last = near(as_number(start, dtype)), near(as_number(end, dtype))
     step = near(near(last - first) / near(steps - 1))
     if dtype in (torch.float16, torch.bfloat16):
         return _from_both_ends(first, last, steps, lambda origin, count: origin + near(step * near(count)))
@@ -87,8 +87,9 @@ def linspace(start: Operand, end: Operand, steps: int, **_: Any) -> Expr:
 def logspace(start: Operand, end: Operand, steps: int, base: float, **_: Any) -> Expr:
     dtype, wide = result().dtype, torch.float64
     if steps == 1:
-        return power(lift(base, wide), lift(start, wide))
-    first, last = lift(start, dtype), lift(end, dtype)
+        only = power(lift(base, wide), lift(start, wide))
+        return as_number(only, dtype) if isinstance(start, Expr) else only
+    first, last = as_number(start, dtype), as_number(end, dtype)
     span = (last - first).to(dtype) if dtype.is_floating_point else last - first
     step = span.to(wide) / (steps - 1)
     exponent = _from_both_ends(first.to(wide), last.to(wide), steps, lambda origin, count: origin + step * count)

@@ -1,6 +1,7 @@
 """PyTorch's type promotion, and the registration of elementwise rules."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from ..core import dtypes
 from ..graph.expr import Expr, Operand, kind_of, lift
-from .context import default_dtype
+from .context import check, default_dtype
 from .registry import F, rule
 
 
@@ -42,6 +43,26 @@ def promoted(*operands: Any, to_float: bool = False) -> list[Any]:
 def rounded(x: Operand, dtype: torch.dtype) -> Expr:
     """The nearest value of `dtype`, in the type that `dtype` computes in."""
     return lift(x, dtype) if dtype is torch.bool else lift(x, dtype).widen()
+
+
+def as_number(value: Operand, dtype: torch.dtype) -> Expr:
+    """An argument that PyTorch reads as a number of `dtype`, and so refuses if it is out of range.
+
+    A Python number has been checked with the call. A 0-dim tensor is checked here, if its type calls for that.
+    """
+    if isinstance(value, Expr) and torch.bool not in (dtype, value.dtype):
+        wanted, given = ((torch.finfo if t.is_floating_point else torch.iinfo)(t) for t in (dtype, value.dtype))
+        low, high, x = wanted.min, wanted.max, value.widen()
+        if dtype.is_floating_point:
+            bad = (x.abs() > high) & (x.abs() < math.inf) if given.max > high else None
+        elif x.is_float:
+            bad = ~((x >= low) & (x <= high) & (x < high + 1.0))
+        else:
+            low = low or -high  # Negative numbers wrap around into an unsigned type.
+            bad = (x < low) | (x > high) if given.min < low or given.max > high else None
+        if bad is not None:
+            check(bad, f"a value does not fit in {dtype}")
+    return lift(value, dtype)
 
 
 def is_single(x: Operand) -> bool:

@@ -11,6 +11,7 @@ from ..graph.expr import Expr, Operand, const, full, grid, identity, lift, where
 from .arithmetic import scaled
 from .context import writable
 from .indexing import advanced_indices, along, at_least_1d, checked, has_no_mask, unravel
+from .promotion import as_number
 from .registry import Unsupported, aten, rule
 
 _KINDS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
@@ -90,7 +91,7 @@ def index_add(x: Expr, dim: int, index: Expr, source: Expr, alpha: Operand) -> E
 @rule(aten.index_fill.int_Tensor, any_size=True)
 @rule(aten.index_fill.int_Scalar, any_size=True, dynamic=True)
 def index_fill(x: Expr, dim: int, index: Expr, value: Operand) -> Expr:
-    return _slices(x, dim, index, value, None, wrap=True)
+    return _slices(x, dim, index, as_number(value, x.dtype) if index.numel() else value, None, wrap=True)
 
 
 rule(aten.index_copy, any_size=True)(lambda x, dim, index, source: _slices(x, dim, index, source, None))

@@ -6,7 +6,7 @@ import operator
 import torch
 
 from ..core.spec import Number
-from ..graph.expr import Expr, Operand, const, full, lift, where
+from ..graph.expr import Expr, Operand, const, full, where
 from . import angles, elementary
 from .context import default_dtype
 from .floats import is_finite, with_sign_of

@@ -44,6 +44,11 @@ def multi_head_attention(query: Tensor, key: Tensor, value: Tensor, _: int, head
     return output, (weights.mean(1) if average else weights) if need_weights else None
 
 
+def _with_residual(update: Tensor, x: Tensor) -> Tensor:
+    """PyTorch adds in place, so under autocast the sum keeps the update's lower precision."""
+    return (x + update).to(update.dtype)
+
+
 @composite(aten._transformer_encoder_layer_fwd.default, when=_has_elements)
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     attention, (use_gelu, norm_first, eps), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
@@ -57,7 +62,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
 
     for block, (weight, bias) in ((attend, norms[:2]), (feed_forward, norms[2:])):
         if norm_first:
-            x = x + block(torch.layer_norm(x, [width], weight, bias, eps))
+            x = _with_residual(block(torch.layer_norm(x, [width], weight, bias, eps)), x)
         else:
-            x = torch.layer_norm(x + block(x), [width], weight, bias, eps)
+            x = torch.layer_norm(_with_residual(block(x), x), [width], weight, bias, eps)
     return x

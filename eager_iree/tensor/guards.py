@@ -1,4 +1,4 @@
-"""The few places where PyTorch reads a tensor's memory without asking the tensor.
+"""The few places where PyTorch reads a tensor's memory, or acts on its behalf, without asking the tensor.
 
 They are covered when the first tensor is wrapped, not on import, and treat plain tensors as before.
 """
@@ -11,6 +11,7 @@ import torch
 
 from .. import interrupts
 from ..compat import torch as internals
+from ..dispatch import autocast
 from ..dispatch.expansions import CORRECTED
 from ..dispatch.wrapper import DeviceTensor
 
@@ -58,5 +59,6 @@ def install() -> torch.library.Library:
     for op, kernel in CORRECTED.items():
         if internals.implicit_kernel(op) is not None:
             library.impl(op, kernel, "AutogradCPU")
+    autocast.register(library)
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_copies(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
     return library

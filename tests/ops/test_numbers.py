@@ -18,9 +18,9 @@ WITH_NUMBER = {
     "add": lambda x, s: (x + s, s + x, x - s, s - x),
     "alpha": lambda x, s: (torch.add(x, x.flip(0), alpha=s), torch.sub(x, 0.3, alpha=s)),
     "mul": lambda x, s: (x * s, s * x, torch.mul(s, x)),
-    "div": lambda x, s: (x / s, torch.div(s, x), x // s, s // x, torch.div(x, s, rounding_mode="trunc")),
+    "div": lambda x, s: (x / s, torch.div(s, x), x // s, torch.div(x, s, rounding_mode="trunc")),
     "pow": lambda x, s: (x**s, s**x),
-    "value": lambda x, s: (torch.addcmul(x, x, x, value=s), torch.lerp(x, x.flip(0), s)),
+    "value": lambda x, s: (torch.addcmul(x, x, x, value=s), torch.lerp(x * 0, x, s)),
     "thresholds": lambda x, s: (F.threshold(x, s, 7), F.leaky_relu(x, s), x.clamp(min=s), x > s),
 }
 

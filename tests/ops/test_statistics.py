@@ -56,6 +56,11 @@ def test_constant_rows_normalise_to_zero(dtype):
     assert not any(result.count_nonzero() for result in eager_iree.unwrap(results))
 
 
+def test_rows_of_the_lowest_number_normalise_to_zero():
+    x = torch.tensor([[torch.finfo().min], [1e37]]).repeat(1, 300)
+    assert_matches_eager(lambda x: F.layer_norm(x, (300,)), x)
+
+
 def test_long_constant_rows_normalise_to_zero():
     x = eager_iree.wrap(torch.full((1, 2, 300, 301), 1234.567), NumpyBackend())
     assert not F.group_norm(x, 1, eps=1e-12).count_nonzero()
