@@ -278,24 +278,23 @@ class Expr(Value):
     def reductions(self, dims: Dims, *terms: Term) -> list[Expr]:
         """Several reductions in one pass. Each is a kind, and a function of one element and numbers."""
         x, dims = self.widen(), self.dims(dims)
-        rows = math.prod(Anchor("reduce", x.shape, dims).row_shape)
-        if dims and 0 < rows < _PARTS // 4 and (x.anchor is None or x.anchor.kind != "attention"):
+        anchor = Anchor("reduce", x.shape, dims)
+        rows = math.prod(anchor.row_shape)
+        if x.numel() > rows and (x.anchor is None or x.anchor.kind != "attention"):
             longest = max(dims, key=lambda dim: x.shape[dim])
-            if x.numel() // rows >= _LONG_ROW and x.shape[longest] >= 4 * _PARTS:
+            if rows < _PARTS // 4 and x.numel() // rows >= _LONG_ROW and x.shape[longest] >= 4 * _PARTS:
                 return x._reduce_in_parts(dims, longest, terms)
-        if len(terms) > 1 and x.numel() > rows:
-            x = x._row_operand(Anchor("reduce", x.shape, dims))
-        return [term(x)._reduce_rows(kind, dims) for kind, term in terms]
+            x = x._row_operand(anchor)
+        return [term(x)._reduce_rows(kind, anchor) for kind, term in terms]
 
-    def _reduce_rows(self, kind: str, dims: tuple[int, ...]) -> Expr:
-        anchor = Anchor("reduce", self.shape, dims)
+    def _reduce_rows(self, kind: str, anchor: Anchor) -> Expr:
         if self.anchor is not None and self.anchor.kind == "attention":
             return Expr("reduce", self.dtype, anchor.row_shape, (self,), kind, self.anchor)
         if 0 in self.shape:
             return full(anchor.row_shape, identity(kind, self.dtype), self.dtype)
         if anchor.row_shape == self.shape:
             return self
-        return Expr("reduce", self.dtype, anchor.row_shape, (self._row_operand(anchor),), kind, anchor)
+        return Expr("reduce", self.dtype, anchor.row_shape, (self,), kind, anchor)
 
     def _reduce_in_parts(self, dims: tuple[int, ...], dim: int, terms: Sequence[Term]) -> list[Expr]:
         # The tail always has two elements or more, so that every length takes the same kernels.

@@ -1,5 +1,6 @@
 """Elementwise arithmetic, comparisons and logic."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from . import floats
 from .context import check
 from .floats import trunc, with_sign_of
 from .promotion import as_number, common_dtype, elementwise, is_single, narrowed, promoted, rounded, with_factor
-from .registry import aten, rule
+from .registry import aten, composite, rule
 
 
 def scaled(x: Expr, factor: Operand) -> Expr:
@@ -110,6 +111,26 @@ def div(x: Operand, y: Operand, rounding_mode: str | None = None) -> Expr:
     if a.is_float:
         return trunc(a / b if is_single(y) else rounded(a / b, common_dtype(x, y)))
     return _integer_division(a, b, not isinstance(y, Expr))[0]
+
+
+def _divisor_wraps(x: Any, y: Any, rounding_mode: str | None = "trunc") -> bool:
+    is_integer = isinstance(x, torch.Tensor) and not (x.is_floating_point() or x.is_complex() or x.dtype is torch.bool)
+    if not is_integer or type(y) is not int or rounding_mode is None:
+        return False
+    return not torch.iinfo(x.dtype).min <= y <= torch.iinfo(x.dtype).max
+
+
+def _divide_wrapped(op: Any, x: torch.Tensor, y: int, **options: Any) -> torch.Tensor:
+    """A divisor that is too large for the type may wrap around to zero, which a plan for all numbers would miss."""
+    limits = torch.iinfo(x.dtype)
+    return op(x, (y - limits.min) % (1 << limits.bits) + limits.min, **options)
+
+
+for _op in (aten.fmod, aten.remainder, aten.floor_divide):
+    composite(_op, any_size=True, when=_divisor_wraps)(functools.partial(_divide_wrapped, _op))
+composite(aten.div, any_size=True, when=lambda x, y, rounding_mode=None: _divisor_wraps(x, y, rounding_mode))(
+    functools.partial(_divide_wrapped, aten.div)
+)
 
 
 @elementwise(aten.addcmul, operands=3)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..core.spec import MAX_HEAD_SIZE
 from ..graph.expr import Expr, arange, attention_dot, contract, full, matmul, where
 from .context import has_attention_kernel, result, result_layout
-from .normalization import safe_softmax_parts, softmax_backward
+from .normalization import safe_softmax_parts
 from .registry import aten, rule
 
 # The most scores that a block has, unless that would leave it too few queries to repay packing the keys.
@@ -125,16 +125,14 @@ def attention_backward(*args: Any, attn_mask: Any, scale: float | None) -> Any:
         scores = _scores(block, query, key, mask, causal, factor)
         weights = (scores - block.of_queries(log_totals).unsqueeze(-1)).exp().realize()
         weight_grad = matmul(block.of_queries(grad), block.of_keys(value).transpose()).realize()
-        mixed = weights
-        if mask is not None:
-            # Beside a huge mask a log-sum-exp has lost its logarithm, and the weights do not add up to one.
-            mass = weights.sum(-1)
-            share = where(mass.eq(0), 0, 1 / mass)
-            # Two nodes, so that storing the second does not put the first's uses in a later kernel.
-            weights, mixed = weights * share, weights * share
-        score_grad = (softmax_backward(weight_grad, weights, -1) * factor).to(dtype).realize()
+        # The weights do not quite add up to one, and beside a huge mask a log-sum-exp has lost its logarithm.
+        mass = weights.sum(-1)
+        portion = where(mass.eq(0), 0, 1 / mass)
+        centred = weight_grad - (weight_grad * weights).sum(-1) * portion
+        score_grad = (weights * centred * (portion * factor)).to(dtype).realize()
         block.of_queries(query_grad).assign(matmul(score_grad, block.of_keys(key)).to(dtype))
-        shares = [_over_queries(x, block.of_queries(y)) for x, y in ((score_grad, query), (mixed.to(dtype), grad))]
+        weights = (weights * portion).to(dtype)
+        shares = [_over_queries(x, block.of_queries(y)) for x, y in ((score_grad, query), (weights, grad))]
         sums = [share + before.realize() for share, before in zip(shares, sums)] if block.queries[0] else shares
         if sum(block.queries) == query.shape[3]:
             for total, part in zip(totals, sums):

@@ -12,7 +12,6 @@ from torch import Generator, Tensor
 
 from ..core import dtypes
 from ..core import strides as st
-from ..graph.expr import Expr
 from .registry import Unsupported, aten, composite, rule
 
 
@@ -104,15 +103,17 @@ def rrelu(
 
 composite(aten.rrelu_with_noise_.default, data_dependent=True)(lambda x, *rest: rrelu(x, *rest, out=x))  # type: ignore[misc]
 
-# `cumsum` keeps a float64 total, and `multinomial` a float32 one. Among many classes, they pick different ones.
-_library = torch.library.Library("eager_iree", "FRAGMENT")
-_library.define("running_total(Tensor self) -> Tensor")
-_library.impl("running_total", lambda x: torch.tensor(x.numpy().cumsum(-1), device="cpu"), "CPU")
 
+def define_running_total() -> torch.library.Library:
+    """Defines an op that `multinomial` needs, for as long as the result lives. Importing must register nothing.
 
-@rule(torch.ops.eager_iree.running_total.default, any_size=True)
-def running_total(x: Expr) -> Expr:
-    return x.scan("cumsum", -1)
+    `cumsum` keeps a float64 total, and `multinomial` a float32 one. Among many classes, they pick different ones.
+    """
+    library = torch.library.Library("eager_iree", "FRAGMENT")
+    library.define("running_total(Tensor self) -> Tensor")
+    library.impl("running_total", lambda x: torch.tensor(x.numpy().cumsum(-1), device="cpu"), "CPU")
+    rule(torch.ops.eager_iree.running_total.default, any_size=True)(lambda x: x.scan("cumsum", -1))
+    return library
 
 
 @composite(aten.multinomial.default, aten.multinomial.out, data_dependent=True)

@@ -51,7 +51,8 @@ def moments(x: Expr, dims: Dims) -> Moments:
     """In two passes, with the range of the type that `x` computes in, as in PyTorch's layer and group norm."""
     x = x.widen()
     largest = const(torch.finfo(x.dtype).max, x.dtype)  # Rounding may take the guess just past it.
-    return _around((x * _share(x, dims)).sum(dims).clamp(-largest, largest), x, dims, 0)
+    (guess,) = x.reductions(dims, ("sum", lambda v: v * _share(x, dims)))
+    return _around(guess.clamp(-largest, largest), x, dims, 0)
 
 
 def wide_moments(x: Expr, dims: Dims, correction: float = 0) -> Moments:

@@ -14,6 +14,7 @@ from ..compat import torch as internals
 from ..dispatch import autocast
 from ..dispatch.expansions import CORRECTED
 from ..dispatch.wrapper import DeviceTensor
+from ..ops.distributions import define_running_total
 
 _SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
 _SET_TO_WINDOW = torch.ops.aten.set_.source_Tensor_storage_offset
@@ -49,7 +50,7 @@ def _exporting_copies(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
 
 @interrupts.held
 @functools.cache
-def install() -> torch.library.Library:
+def install() -> tuple[torch.library.Library, ...]:
     """The registrations last as long as the result, which the cache holds."""
     library = torch.library.Library("aten", "IMPL")
     for key in ("AutogradCPU", "Python"):
@@ -61,4 +62,4 @@ def install() -> torch.library.Library:
             library.impl(op, kernel, "AutogradCPU")
     autocast.register(library)
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_copies(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
-    return library
+    return library, define_running_total()

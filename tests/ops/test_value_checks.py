@@ -57,3 +57,12 @@ def test_a_refused_fill_writes_nothing(fuse):
     with pytest.raises(RuntimeError, match="without overflow"):
         x.masked_fill_(x > 0, eager_iree.wrap(torch.tensor(300)))
     assert x.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+def test_divisors_that_wrap_around_to_zero(dtype):
+    x = torch.tensor([7, 100], dtype=dtype)
+    for divisor in (2**17 + 3, 2**17, -(2**17) - 3, -(2**17)):
+        for call in (torch.remainder, torch.Tensor.fmod_, torch.floor_divide, torch.div):
+            _assert_same_outcome(lambda x, call=call, by=divisor: call(x.clone(), by), x)
+        _assert_same_outcome(lambda x, by=divisor: x.div(by, rounding_mode="trunc"), x)
