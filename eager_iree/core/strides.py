@@ -1,6 +1,7 @@
 """Arithmetic on sizes and strides, in elements."""
 
 import functools
+import operator
 from collections.abc import Sequence
 
 Shape = tuple[int, ...]
@@ -12,7 +13,7 @@ def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Shape:
     step = 1
     for dim in reversed(range(len(shape)) if order is None else order):
         strides[dim] = step
-        step *= max(shape[dim], 1)
+        step *= shape[dim] or 1
     return tuple(strides)
 
 
@@ -25,7 +26,7 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     """How many elements lie between the first and the last, inclusive."""
     if 0 in shape:
         return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+    return 1 + sum(map(operator.mul, shape, strides)) - sum(strides)
 
 
 def significant(shape: Sequence[int], strides: Sequence[int]) -> Shape:
@@ -39,18 +40,27 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 
 def pad(values: Sequence[int], rank: int, fill: int = 0) -> Shape:
-    return (fill,) * (rank - len(values)) + tuple(values)
+    return tuple(values) if len(values) == rank else (fill,) * (rank - len(values)) + tuple(values)
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    result = max(shapes, key=len)
+    result: Shape = ()
     for shape in shapes:
         if shape and shape != result:
-            pairs = list(zip(result, pad(shape, len(result), 1)))
-            if any(a != b and a != 1 and b != 1 for a, b in pairs):
-                raise ValueError(f"shapes {shapes} do not broadcast")
-            result = tuple(b if a == 1 else a for a, b in pairs)
+            result = _broadcast_pair(result, shape) if result else shape
     return result
+
+
+@functools.lru_cache(maxsize=256)
+def _broadcast_pair(first: Shape, second: Shape) -> Shape:
+    rank = max(len(first), len(second))
+    result = list(pad(first, rank, 1))
+    for dim, size in enumerate(second, rank - len(second)):
+        if result[dim] == 1:
+            result[dim] = size
+        elif size != 1 and size != result[dim]:
+            raise ValueError(f"shapes {first} and {second} do not broadcast")
+    return tuple(result)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,6 +71,8 @@ def restride(shape: Shape, layout: Shape, strides: Shape, view: tuple[Shape, Sha
     The result is the offset and the strides that pick the same elements when the tensor is stored with
     `strides`, or None when no strides do.
     """
+    view_shape, view_strides, view_offset = view
+    view_strides = significant(view_shape, view_strides)
     radix: list[list[int]] = []
     for _, size, stride in sorted(zip(layout, shape, strides)):
         if size == 1:
@@ -69,28 +81,28 @@ def restride(shape: Shape, layout: Shape, strides: Shape, view: tuple[Shape, Sha
             radix[-1][0] *= size
         else:
             radix.append([size, stride])
-
-    def digits(number: int) -> list[int]:
-        sign, rest, found = (-1 if number < 0 else 1), abs(number), []
-        for size, _ in radix[:-1]:
-            rest, digit = divmod(rest, size)
-            found.append(sign * digit)
-        return found + [sign * rest]
-
-    view_shape, view_strides, view_offset = view
-    start = digits(view_offset)
-    steps = [digits(stride) for stride in significant(view_shape, view_strides)]
-    for place, (limit, _) in enumerate(radix):
-        reach = [(size - 1) * step[place] for size, step in zip(view_shape, steps)]
-        low = start[place] + sum(r for r in reach if r < 0)
-        high = start[place] + sum(r for r in reach if r > 0)
+    # The offset and the strides are written in the mixed radix of the tensor's runs, a digit at a time. The view
+    # carries over if no digit of any element's index overflows into the next.
+    rests, results = [view_offset, *view_strides], [0] * (len(view_strides) + 1)
+    for place, (limit, stride) in enumerate(radix, 1):
+        low = high = 0
+        for i, rest in enumerate(rests):
+            if not rest:
+                continue
+            digit = rest
+            if place < len(radix):
+                digit = rest % (limit if rest > 0 else -limit)
+                rests[i] = (rest - digit) // limit
+            results[i] += digit * stride
+            if i == 0:
+                low = high = digit
+            elif (reach := (view_shape[i - 1] - 1) * digit) < 0:
+                low += reach
+            else:
+                high += reach
         if low < 0 or high >= limit:
             return None
-
-    def value(number: list[int]) -> int:
-        return sum(digit * stride for digit, (_, stride) in zip(number, radix))
-
-    return value(start), tuple(value(step) for step in steps)
+    return results[0], tuple(results[1:])
 
 
 def reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
@@ -102,11 +114,14 @@ def reshaped(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
 def collapse(dims: Sequence[int], shape: Shape, accesses: Sequence[Shape]) -> list[list[int]]:
     """Groups neighbours in `dims` that every access steps through as one dimension."""
     groups: list[list[int]] = []
+    last = None
     for dim in dims:
-        if shape[dim] == 1:
+        size = shape[dim]
+        if size == 1:
             continue
-        if groups and all(strides[groups[-1][-1]] == strides[dim] * shape[dim] for strides in accesses):
+        if last is not None and all([strides[last] == strides[dim] * size for strides in accesses]):
             groups[-1].append(dim)
         else:
             groups.append([dim])
+        last = dim
     return groups

@@ -1,11 +1,13 @@
-"""Turns a scheduled kernel into a spec and the scalars of one launch.
+"""Turns a cluster into a spec and the scalars of one launch.
 
 Dimensions that are contiguous together are collapsed and ranks are padded to fixed numbers, so that
 calls of different shapes and ranks come out as the same spec.
 """
 
+import functools
 import math
-from typing import NamedTuple
+import operator
+from typing import NamedTuple, get_args
 
 import torch
 
@@ -13,13 +15,15 @@ from ..core import dtypes
 from ..core import strides as st
 from ..core.program import Patch
 from ..core.spec import Access, Binding, Kind, Node, Number, Spec, Store, Stride
-from .nodes import Argument, Buffer, Place, Value
+from .nodes import LEAVES, Argument, Buffer, Place, Product, Value
 from .schedule import Cluster
 
 Groups = list[list[int]]
+_NodeFields = tuple[str, torch.dtype, tuple[int, ...], tuple]
 
 # A window this narrow leaves vector lanes idle, so lanes run across windows instead.
 _NARROW_WINDOW = 8
+_ACCESSES = {(step, per_row): Access(step, per_row) for step in get_args(Stride) for per_row in (False, True)}
 
 
 class SizedSpec(NamedTuple):
@@ -32,40 +36,53 @@ class SizedSpec(NamedTuple):
 
 
 class _Loops(NamedTuple):
+    """A kernel's loop nest: for each of its ranks, the dimensions that each loop covers, and those of the lanes."""
+
     kind: Kind
     groups: list[Groups]
     lane: list[int] | None
 
 
-def lower(kernel: Cluster) -> SizedSpec:
-    product = next((node.attr for node in kernel.nodes if node.op == "matmul"), None)
-    rank = len(kernel.domain)
-    shape = kernel.domain + (product.depth if product else ())
+def lower(cluster: Cluster) -> SizedSpec:
+    product: Product | None = None
+    if cluster.anchor is not None and cluster.anchor.kind == "matmul":
+        product = next(node.attr for node in cluster.nodes if node.op == "matmul")
+    shape = cluster.domain
+    rank, depth = len(shape), product.depth if product else ()
+    shape += depth
 
     def aligned(place: Place) -> Place:
-        return place._replace(strides=st.pad(place.strides, rank) + (0,) * (len(shape) - rank))
+        if len(place.strides) == rank and not depth:
+            return place
+        return Place(place.buffer, place.offset, st.pad(place.strides, rank) + (0,) * len(depth))
 
-    stores = [aligned(write.place) for write in kernel.writes if write.index is None]
-    leaves = [aligned(node.attr) for node in kernel.nodes if node.op in ("load", "position")]
+    stores = {write: aligned(write.place) for write in cluster.writes if write.index is None}
+    leaves = {node: aligned(node.attr) for node in cluster.nodes if node.op in LEAVES}
     operands: list[Place] = []
-    if kernel.anchor is not None and kernel.anchor.kind == "attention":
+    if cluster.anchor is not None and cluster.anchor.kind == "attention":
         loops = _Loops("attention", [[[0], [1], [2]], [[3]], [[4]], [[5]]], None)
     elif product is None:
-        loops = _loop_nest(kernel, stores, leaves)
+        loops = _loop_nest(cluster, [*stores.values()], [*leaves.values()])
     else:
-        loops, operands = _product_nest(shape, rank, [product.left, product.right], stores + leaves)
+        loops, operands = _product_nest(
+            shape, rank, [product.left, product.right], [*stores.values(), *leaves.values()]
+        )
     builder = _Builder(shape, loops)
     if product is not None:
         builder.add_operands(operands, product.dtype)
-    for node in kernel.nodes:
-        place = aligned(node.attr) if node.op in ("load", "position") else None
-        builder.add(node, [kernel.resolve(arg) for arg in node.args], place)
-    for write in kernel.writes:
-        value = builder.ids[kernel.resolve(write.value)]
-        index, mask = (None if v is None else builder.ids[kernel.resolve(v)] for v in (write.index, write.mask))
-        binding = builder.binding(write.buffer, write.value.dtype, written=True)
-        access = builder.access(aligned(write.place)) if index is None else None
-        builder.stores.append(Store(binding, value, access, index, mask, write.combine))
+    ids: dict[Value, int] = {}
+    resolve = cluster.resolve
+    for node in cluster.nodes:
+        if node in leaves:
+            ids[node] = builder.add_leaf(node, leaves[node])
+        else:
+            ids[node] = builder.add(node, tuple([ids[resolve(arg) if arg.stored else arg] for arg in node.args]))
+    for write in cluster.writes:
+        index = None if write.index is None else ids[resolve(write.index)]
+        mask = None if write.mask is None else ids[resolve(write.mask)]
+        binding = builder.binding(write.buffer, write.value.dtype)
+        access = builder.access(stores[write]) if index is None else None
+        builder.stores.append(Store(binding, ids[resolve(write.value)], access, index, mask, write.combine))
     return builder.finish()
 
 
@@ -75,10 +92,10 @@ def _padded(groups: Groups, rank: int) -> Groups:
 
 def _sorted_dims(shape: st.Shape, places: list[Place]) -> list[int]:
     """Dimensions from slowest to fastest, going by the first place that moves along the most of them."""
-    guide = max(places, key=lambda place: sum(map(bool, place.strides)), default=None)
     dims = [dim for dim, size in enumerate(shape) if size > 1]
-    if guide is None:
+    if len(dims) < 2 or not places:
         return dims
+    guide = min(places, key=lambda place: place.strides.count(0))
     # A dimension that the guide does not move along stays beside its neighbour.
     speed, keys = 0, {}
     for dim in reversed(dims):
@@ -87,15 +104,16 @@ def _sorted_dims(shape: st.Shape, places: list[Place]) -> list[int]:
     return sorted(dims, key=keys.__getitem__)
 
 
-def _loop_nest(kernel: Cluster, stores: list[Place], leaves: list[Place]) -> _Loops:
-    shape = kernel.domain
-    in_order = kernel.writes[0].serial or (kernel.anchor is not None and kernel.anchor.kind == "scan")
-    row_dims = kernel.writes[0].serial if kernel.anchor is None else kernel.anchor.dims
+def _loop_nest(cluster: Cluster, stores: list[Place], leaves: list[Place]) -> _Loops:
+    shape = cluster.domain
+    in_order = cluster.writes[0].serial or (cluster.anchor is not None and cluster.anchor.kind == "scan")
+    row_dims = cluster.writes[0].serial if cluster.anchor is None else cluster.anchor.dims
     memory = [place for place in leaves if place.buffer is not None]
     order = _sorted_dims(shape, (memory + stores if row_dims else stores) or memory)
     accesses = [place.strides for place in stores + leaves]
     outer = st.collapse([dim for dim in order if dim not in row_dims], shape, accesses)
-    rows = st.collapse(row_dims if in_order else [dim for dim in order if dim in row_dims], shape, accesses)
+    inner = row_dims if in_order or not row_dims else [dim for dim in order if dim in row_dims]
+    rows = st.collapse(inner, shape, accesses)
     if not rows:
         return _map_nest(outer, memory)
     across = bool(outer) and order[-1] not in row_dims
@@ -148,45 +166,42 @@ class _Builder:
 
     def __init__(self, shape: st.Shape, loops: _Loops) -> None:
         self.loops = loops
-        self.dims = [group for groups in loops.groups for group in groups]
-        self.scalars: list[Number] = [math.prod(shape[dim] for dim in group) for group in self.dims]
+        dims = [group for groups in loops.groups for group in groups]
+        self.scalars: list[Number] = [math.prod(map(shape.__getitem__, group)) if group else 1 for group in dims]
+        # A loop steps as the last of its dimensions does, and one that only pads the rank takes an appended zero.
+        self.pick = operator.itemgetter(*[group[-1] if group else -1 for group in dims])
+        self.row_rank = len(loops.groups[1]) if len(loops.groups) == 2 else 0
         self.patches: list[Patch] = []
         self.values: list[tuple[Argument | Number, torch.dtype]] = []
-        self.bindings: dict[tuple[Buffer, torch.dtype], bool] = {}
+        self.bindings: dict[tuple[Buffer, torch.dtype], int] = {}
         self.accesses: list[Access] = []
-        self.nodes: dict[Node, int] = {}
+        self.nodes: dict[_NodeFields, int] = {}
         self.stores: list[Store] = []
-        self.ids: dict[Value, int] = {}
         self.loads: dict[tuple[Place, torch.dtype], int] = {}
         self.operands: tuple[int, ...] = ()
 
-    def binding(self, buffer: Buffer | None, dtype: torch.dtype, written: bool = False) -> int:
+    def binding(self, buffer: Buffer | None, dtype: torch.dtype) -> int:
         assert buffer is not None
-        self.bindings[buffer, dtype] = written or self.bindings.get((buffer, dtype), False)
-        return list(self.bindings).index((buffer, dtype))
+        return self.bindings.setdefault((buffer, dtype), len(self.bindings))
 
-    def access(self, place: Place, step: Stride | None = None) -> int:
+    def access(self, place: Place, step: Stride | None = None, may_turn: bool = False) -> int:
         if place.buffer is not None and place.buffer.slot is not None:
             self.patches.append(Patch(len(self.scalars), place.buffer.slot))
-        strides = [place.strides[group[-1]] if group else 0 for group in self.dims]
-        self.scalars += [place.offset, *strides]
-        if self.loops.kind == "attention":
+        kind, _, lane = self.loops
+        strides = self.pick((*place.strides, 0))
+        self.scalars += (place.offset, *strides)
+        if kind == "attention":
             step = "any" if place.buffer is None else "unit"
         elif step is None:
-            stride = 1 if self.loops.lane is None else place.strides[self.loops.lane[-1]]
+            stride = 1 if lane is None else place.strides[lane[-1]]
             step = "fixed" if stride == 0 else "unit" if stride == 1 else "any"
-        rows = len(self.loops.groups[-1]) if self.loops.kind not in ("matmul", "attention") else 0
-        self.accesses.append(Access(step, per_row=rows > 0 and not any(strides[-rows:])))
+            if may_turn and step == "any" and kind == "map" and strides[-2] == 1:
+                step = "across"
+        self.accesses.append(_ACCESSES[step, self.row_rank > 0 and not any(strides[-self.row_rank :])])
         return len(self.accesses) - 1
 
-    def _turned(self, place: Place) -> Stride | None:
-        line, lane = self.dims[-2:]
-        if self.loops.kind == "map" and line and place.strides[line[-1]] == 1 and place.strides[lane[-1]] not in (0, 1):
-            return "across"
-        return None
-
     def node(self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attr: tuple = ()) -> int:
-        return self.nodes.setdefault(Node(op, dtypes.NAMES[dtype], args, attr), len(self.nodes))
+        return self.nodes.setdefault((op, dtype, args, attr), len(self.nodes))
 
     def add_operands(self, operands: list[Place], dtype: torch.dtype) -> None:
         _, _, n, k = self.loops.groups
@@ -199,43 +214,56 @@ class _Builder:
             wide = dtypes.widened(dtype)
             self.operands += (node if wide == dtype else self.node("cast", wide, (node,)),)
 
-    def add(self, value: Value, args: list[Value], place: Place | None) -> None:
-        op, dtype, ids = value.op, value.dtype, tuple(self.ids[arg] for arg in args)
+    def add_leaf(self, value: Value, place: Place) -> int:
+        op, dtype = value.op, value.dtype
+        if op == "position":
+            return self.node(op, dtype, (), (self.access(place),))
+        number = self.loads.get((place, dtype))
+        if number is None:
+            attr = (self.binding(place.buffer, dtype), self.access(place, may_turn=True))
+            number = self.loads[place, dtype] = self.node(op, dtype, (), attr)
+        return number
+
+    def add(self, value: Value, args: tuple[int, ...]) -> int:
+        op, dtype = value.op, value.dtype
+        attr: tuple = ()
         if op == "expand":
-            number = ids[0]
-        elif op == "load" and place is not None:
-            if (place, dtype) not in self.loads:
-                attr = (self.binding(place.buffer, dtype), self.access(place, self._turned(place)))
-                self.loads[place, dtype] = self.node(op, dtype, attr=attr)
-            number = self.loads[place, dtype]
-        elif place is not None:
-            number = self.node(op, dtype, attr=(self.access(place),))
-        elif op == "scalar":
-            number = self.node(op, dtype, attr=(len(self.values),))
+            return args[0]
+        if op == "scalar":
+            attr = (len(self.values),)
             self.values.append((value.attr, dtype))
         elif op == "const":
-            number = self.node(op, dtype, attr=(repr(value.attr),))
+            attr = (repr(value.attr),)
         elif op == "take":
-            number = self.node(op, dtype, ids, (self.binding(value.attr, dtype),))
-        elif op == "matmul":
-            number = self.node(op, dtype, self.operands)
-        elif op == "dot":
-            number = self.node("matmul", dtype, ids)
-        else:
-            number = self.node(value.attr if op in ("reduce", "scan") else op, dtype, ids)
-        self.ids[value] = number
+            attr = (self.binding(value.attr, dtype),)
+        elif op in ("matmul", "dot"):
+            op, args = "matmul", args or self.operands
+        elif op in ("reduce", "scan"):
+            op = value.attr
+        return self.node(op, dtype, args, attr)
 
     def finish(self) -> SizedSpec:
         for value, dtype in self.values:
             if isinstance(value, Argument):
                 self.patches.append(Patch(len(self.scalars), value.slot, dtype))
             self.scalars.append(0 if isinstance(value, Argument) else value)
-        spec = Spec(
-            self.loops.kind,
-            tuple(len(groups) for groups in self.loops.groups),
-            tuple(Binding(dtypes.NAMES[dtype], written) for (_, dtype), written in self.bindings.items()),
-            tuple(self.accesses),
-            tuple(self.nodes),
-            tuple(self.stores),
-        )
-        return SizedSpec(spec, [buffer for buffer, _ in self.bindings], self.scalars, self.patches)
+        buffers, types = zip(*self.bindings)
+        ranks = tuple(map(len, self.loops.groups))
+        spec = _spec(self.loops.kind, ranks, types, tuple(self.accesses), tuple(self.nodes), tuple(self.stores))
+        return SizedSpec(spec, list(buffers), self.scalars, self.patches)
+
+
+@functools.lru_cache(maxsize=4096)
+def _spec(
+    kind: Kind,
+    ranks: tuple[int, ...],
+    types: tuple[torch.dtype, ...],
+    accesses: tuple[Access, ...],
+    nodes: tuple[_NodeFields, ...],
+    stores: tuple[Store, ...],
+) -> Spec:
+    """Calls of every size have the same specs, so each is built once, and their plans share it."""
+    written = {store.binding for store in stores}
+    bindings = tuple(Binding(dtypes.NAMES[dtype], number in written) for number, dtype in enumerate(types))
+    named = tuple(Node(op, dtypes.NAMES[dtype], args, attr) for op, dtype, args, attr in nodes)
+    return Spec(kind, ranks, bindings, accesses, named, stores)

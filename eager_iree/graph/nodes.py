@@ -8,7 +8,7 @@ cost nothing: they change the strides of the leaves.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,11 @@ import torch
 
 from ..core import strides as st
 from ..core.strides import Shape
+
+# The nodes whose `attr` is a `Place`, those that have `sources`, and those that give a kernel its anchor.
+LEAVES = ("load", "position")
+READERS = ("load", "take", "matmul")
+ANCHORS = ("reduce", "scan", "matmul")
 
 
 @dataclass(eq=False)
@@ -45,6 +50,9 @@ class Argument(NamedTuple):
 
 
 class Anchor(NamedTuple):
+    """What decides a kernel's loops: a ``reduce`` or ``scan`` along `dims` of `domain`, a ``matmul`` or an
+    ``attention``. Values with equal anchors can share a kernel."""
+
     kind: str
     domain: Shape
     dims: tuple[int, ...] = ()
@@ -52,7 +60,10 @@ class Anchor(NamedTuple):
 
     @property
     def row_shape(self) -> Shape:
-        return tuple(1 if dim in self.dims else size for dim, size in enumerate(self.domain))
+        shape = list(self.domain)
+        for dim in self.dims:
+            shape[dim] = 1
+        return tuple(shape)
 
     def admits(self, shape: Shape) -> bool:
         if self.kind == "attention":
@@ -91,6 +102,8 @@ class Write:
 
     @property
     def roots(self) -> list[Value]:
+        if self.index is None and self.mask is None:
+            return [self.value]
         return [value for value in (self.value, self.index, self.mask) if value is not None]
 
 
@@ -148,16 +161,15 @@ class Value:
 
     @classmethod
     def apply(cls, op: str, dtype: torch.dtype, *args: Self, attr: Any = None) -> Self:
-        shape = st.broadcast(*(arg.shape for arg in args))
-        anchor, operands = None, []
-        for arg in args:
+        shape = st.broadcast(*[arg.shape for arg in args])
+        anchor, operands = None, args
+        for i, arg in enumerate(args):
             if arg.anchor is not None:
                 if arg.stored is None and arg.anchor.admits(shape) and anchor in (None, arg.anchor):
                     anchor = arg.anchor
                 else:
-                    arg = arg.realize()
-            operands.append(arg)
-        return cls(op, dtype, shape, tuple(operands), attr, anchor)
+                    operands = (*operands[:i], arg.realize(), *operands[i + 1 :])
+        return cls(op, dtype, shape, operands, attr, anchor)
 
     def realize(self, strides: Shape | None = None) -> Self:
         """This value as a load: from where it already is, unless other dense `strides` are asked for."""
@@ -193,7 +205,7 @@ class Value:
             raise ValueError(f"cannot expand {self.shape} to {shape}")
         source = self if self.anchor is None or self.anchor.admits(shape) else self.realize()
         source = source.stored or source
-        if source.op in ("load", "position"):
+        if source.op in LEAVES:
             return self.leaf(source.op, self.dtype, shape, source.attr)
         return type(self)("expand", self.dtype, shape, (source,), anchor=source.anchor)
 
@@ -211,6 +223,7 @@ class Value:
         return moved or self.realize(layout).as_strided(shape, strides, offset, layout)
 
     def _push_view(self, layout: Shape, view: tuple[Shape, Shape, int]) -> Self | None:
+        """The view as a copy of this value's graph with other strides at its leaves, if there are such strides."""
         shape, rank = view[0], self.ndim
 
         def move(place: Place, depth: int = 0) -> Place | None:
@@ -218,11 +231,15 @@ class Value:
             found = st.restride(self.shape, layout, strides[:rank], view)
             return found and Place(place.buffer, place.offset + found[0], found[1] + strides[rank:])
 
-        moved: dict[Value, Any] = {}
+        held = self.stored or self
+        if held.op in LEAVES:
+            place = move(held.attr)
+            return place and self.leaf(held.op, held.dtype, shape, place)
+        moved: dict[Value, Self] = {}
         result: Any
         anchor: Anchor | None
-        for node in walk([self], lambda node: node.stored or node):
-            if node.op in ("load", "position"):
+        for node in walk([self], as_stored):
+            if node.op in LEAVES:
                 place = move(node.attr)
                 result = place and self.leaf(node.op, node.dtype, shape, place)
             elif node.op == "matmul":
@@ -235,7 +252,7 @@ class Value:
             elif node.op in ("reduce", "scan"):
                 result = None
             elif node.args:
-                args = tuple(moved[arg.stored or arg] for arg in node.args)
+                args = tuple([moved[arg.stored or arg] for arg in node.args])
                 anchor = next((arg.anchor for arg in args if arg.anchor), None)
                 result = type(self)(node.op, node.dtype, shape, args, node.attr, anchor)
             else:
@@ -243,33 +260,52 @@ class Value:
             if not result:
                 return None
             moved[node] = result
-        root = moved[self.stored or self]
+        root = moved[held]
         return root if root.shape == shape else type(self)("expand", self.dtype, shape, (root,))
 
 
-def walk(roots: Iterable[Value], resolve: Callable[[Value], Value] = lambda node: node) -> list[Value]:
+def as_stored(node: Value) -> Value:
+    return node.stored or node
+
+
+def walk(roots: Iterable[Value], resolve: Callable[[Value], Value] | None = None) -> list[Value]:
     """Every node under `roots`, operands first. `resolve` may put another node in a node's place."""
     order: list[Value] = []
     seen: set[Value] = set()
-    stack = [(resolve(root), False) for root in roots][::-1]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
+    path: list[tuple[Value, Iterator[Value]]] = []
+    rest = iter(roots)
+    while True:
+        for node in rest:
+            if resolve is not None:
+                node = resolve(node)
+            if node not in seen:
+                seen.add(node)
+                if node.args:
+                    path.append((node, rest))
+                    rest = iter(node.args)
+                    break
+                order.append(node)
+        else:
+            if not path:
+                return order
+            node, rest = path.pop()
             order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend((resolve(arg), False) for arg in reversed(node.args))
-    return order
 
 
 def count_products(buffers: Sequence[Buffer]) -> int:
     """How many matrix products it takes to fill these buffers."""
-    seen, stack, products = set(buffers), list(buffers), set()
+    filled = set(buffers)
+    stack = [root for buffer in filled for write in buffer.writes for root in write.roots]
+    seen: set[Value] = set()
+    count = 0
     while stack:
-        for node in walk(root for write in stack.pop().writes for root in write.roots):
-            if node.op in ("matmul", "dot"):
-                products.add(node)
-            stack += [source for source in node.sources if source not in seen]
-            seen.update(node.sources)
-    return len(products)
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            stack += node.args
+            count += node.op in ("matmul", "dot")
+            for source in node.sources if node.op in READERS else ():
+                if source.writes and source not in filled:
+                    filled.add(source)
+                    stack += [root for write in source.writes for root in write.roots]
+    return count

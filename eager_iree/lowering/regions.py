@@ -1,5 +1,6 @@
 """Traces the ops of a fused region into one graph."""
 
+import collections
 import itertools
 import math
 import operator
@@ -11,13 +12,18 @@ from ..core import strides as st
 from ..core.program import Program
 from ..core.storage import Meta
 from ..graph.expr import Expr
-from ..graph.nodes import Buffer, walk
+from ..graph.nodes import ANCHORS, READERS, Buffer, Value, as_stored, walk
 from . import rules
 from .assembly import assemble
 from .lowered import Lowered
 
-# A value of more nodes than this is stored rather than computed again for each element it is broadcast to.
+# A value of more nodes than this is stored rather than computed again for each view of it, or for each element
+# that it is broadcast to.
 _CHEAP_NODES = 8
+# The most nodes and storages that an op's operands may bring into its kernel. So the time to plan an op, and to
+# compile it, does not grow with the ops before it.
+_MAX_NODES = 512
+_MAX_STORAGES = 22
 
 
 class Member(NamedTuple):
@@ -53,21 +59,24 @@ class _Tracer:
 
     def __init__(self, members: list[Member], inputs: list[int], live: list[int]) -> None:
         self._members, self._inputs, self._live = members, inputs, live
+        self._numbers = {slot: number for number, slot in enumerate(inputs)}
+        self._kept = {*inputs, *live}
         self._buffers: dict[int, Buffer] = {}
         self._held: dict[int, _Held] = {}
         self._uses: dict[int, int] = {}
         self._reduces_later = False
         for member in members:
             for (slot, _), operand in zip(member.places, member.lowered.call.operands):
-                if slot in inputs and slot not in self._buffers:
-                    self._buffers[slot] = Buffer(0, operand.layout.dtype, inputs.index(slot))
+                if slot in self._numbers and slot not in self._buffers:
+                    self._buffers[slot] = Buffer(0, operand.layout.dtype, self._numbers[slot])
             for slot in {slot for slot, _ in member.places}:
                 self._uses[slot] = self._uses.get(slot, 0) + 1
 
     def fuse(self) -> Fused:
-        first_number, free = len(self._inputs), (slot for slot in range(1 << 30) if slot not in self._inputs)
+        first_number, free = len(self._inputs), (slot for slot in itertools.count() if slot not in self._numbers)
+        last_other = max((i for i, member in enumerate(self._members) if not _is_pointwise(member.lowered)), default=-1)
         for number, (lowered, places) in enumerate(self._members):
-            self._reduces_later = not all(_is_pointwise(member.lowered) for member in self._members[number:])
+            self._reduces_later = number <= last_other
             operands = self._operands(lowered, places)
             values, _ = rules.apply_rule(lowered.call, operands, first_number, lowered.outputs.results)
             first_number += len(lowered.call.number_kinds)
@@ -90,6 +99,7 @@ class _Tracer:
         """An elementwise op runs in the shape of a pending operand, if that splits its dimensions further."""
         keys = [(place, operand.layout.meta) for place, operand in zip(places, lowered.call.operands)]
         finer = self._finer_shape(lowered, keys)
+        self._bound(collections.Counter(slot for (slot, _), _ in dict.fromkeys(keys)))
         reads: dict[tuple, Expr] = {}
         for place, meta in keys:
             if (place, meta) not in reads:
@@ -99,6 +109,30 @@ class _Tracer:
                     seen = Meta(finer, st.reshaped(lowered.outputs.shape, strides, finer) or (), meta.dtype)
                 reads[place, meta] = self._read(*place, seen, lowered.outputs.shape)
         return [reads[key] for key in keys]
+
+    def _bound(self, views: dict[int, int]) -> None:
+        """Stores the pending operands that would make an op's kernel too large, given how many views it takes of each.
+
+        Each view copies a value's graph, so without this a loop such as `x = x + x.T` doubles it at every step.
+        """
+        pending: list[tuple[list[Value], _Held]] = []
+        for slot, count in views.items():
+            held = self._held.get(slot)
+            if held is not None and held.value.op != "load" and held.value.stored is None:
+                nodes = walk([held.value], as_stored)
+                if count > 1 and (len(nodes) > _CHEAP_NODES or held.value.anchor is not None):
+                    _store(held)
+                else:
+                    pending.append((nodes, held))
+        pending.sort(key=lambda operand: len(operand[0]))
+        while pending:
+            joint = {node for nodes, _ in pending for node in nodes}
+            storages = {source for node in joint if node.op in READERS for source in node.sources}
+            # A reduction becomes a storage too, if the scheduler finds that several kernels need it.
+            reductions = sum(node.op in ANCHORS for node in joint)
+            if len(joint) <= _MAX_NODES and len(storages) + reductions <= _MAX_STORAGES:
+                break
+            _store(pending.pop()[1])
 
     def _finer_shape(self, lowered: Lowered, keys: list[tuple[tuple[int, int], Meta]]) -> st.Shape | None:
         if not _is_pointwise(lowered) or len(lowered.outputs.results) != 1 or 0 in lowered.outputs.shape:
@@ -114,7 +148,7 @@ class _Tracer:
 
     def _hold(self, slot: int, offset: int, meta: Meta, value: Expr | None) -> None:
         if value is None:
-            if slot in self._inputs or slot in self._held:
+            if slot in self._numbers or slot in self._held:
                 return
             value = rules.load(Buffer(st.span(meta.shape, meta.strides), meta.dtype), meta)
         strides = meta.strides
@@ -137,10 +171,9 @@ class _Tracer:
             if same:
                 return value.reshape(*meta.shape)
             return rules.load(rules.store_fresh(value, held.meta, []), meta, offset)
-        shared = slot in self._live or slot in self._inputs or self._uses[slot] > 1
-        repeated = (
-            math.prod(consumer_shape) > value.numel() and value.anchor is None and len(walk([value])) > _CHEAP_NODES
-        )
+        shared = slot in self._kept or self._uses[slot] > 1
+        broadcast = math.prod(consumer_shape) > value.numel() and value.anchor is None
+        repeated = broadcast and len(walk([value], as_stored)) > _CHEAP_NODES
         # A view is a copy of the value's graph, which would be computed beside the original.
         copied = shared and not (same and value.shape == meta.shape)
         # A product cannot share a kernel with a reduction, and would be needed both before and after it.
@@ -148,6 +181,11 @@ class _Tracer:
         if (value.args or value.anchor) and (repeated or copied or needed_twice):
             value = value.realize(held.strides)
         return value.as_strided(meta.shape, meta.strides, offset - held.offset, held.strides)
+
+
+def _store(held: _Held) -> None:
+    """Later ops read the value from memory, laid out as its storage is if that has no gaps."""
+    held.value.realize(held.strides if st.is_dense(held.value.shape, held.strides) else None)
 
 
 def _is_pointwise(lowered: Lowered) -> bool:
