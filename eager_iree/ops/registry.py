@@ -8,14 +8,13 @@ Calls that PyTorch rejects never reach it.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from ..compat import torch as internals
 from ..compat.torch import Op, OpPacket
 
-aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
 
 _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking", "memory_format")
@@ -23,6 +22,46 @@ _PLACEMENT = ("device", "layout", "pin_memory", "non_blocking", "memory_format")
 
 class Unsupported(Exception):
     """Raised by a rule that cannot run this call; the message is the fallback's reason."""
+
+
+class _Absent:
+    """An op or overload that the installed PyTorch lacks. It has no overloads and no kernels."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, overload: str) -> "_Absent":
+        return _Absent(f"{self._name}.{overload}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Unsupported(f"its rule needs {self._name}, which this PyTorch lacks")
+
+    def name(self) -> str:
+        return self._name.replace(".", "::", 1).removesuffix(".default")
+
+    def overloads(self) -> list[str]:
+        return []
+
+
+class _Lenient:
+    """A namespace of ops, or a packet of overloads, in which a name that is not there is `_Absent`."""
+
+    def __init__(self, whole: Any, name: str) -> None:
+        self.whole, self._name = whole, name
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.whole, name, None)
+        if isinstance(found, OpPacket):
+            found = _Lenient(found, f"{self._name}.{name}")
+        vars(self)[name] = _Absent(f"{self._name}.{name}") if found is None else found
+        return vars(self)[name]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.whole(*args, **kwargs)
+
+
+# Rules name their ops through this, so that a release of PyTorch that drops one loses a rule, and not the import.
+aten: Any = _Lenient(torch.ops.aten, "aten")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +72,12 @@ class Rule:
         dynamic: arguments of schema type Scalar or Tensor that are Python numbers arrive as `Argument`,
             so that one plan serves all their values.
         any_size: whether a call is valid depends only on how its sizes compare with each other and with
-            one, and each size of the result is one of them (unless `shape` gives it).
+            one, and each size of the result is one of them (unless `shape` gives it). Other ops are shrunk
+            for PyTorch's checks as `lowering.shrinking` says.
         data_dependent: PyTorch is not asked about the call, so the rule must check it and lay out its
             results itself: their shapes depend on values, or the rule is PyTorch's own CPU definition.
-        when: the rule applies only if this holds for the call's arguments. It may not look at values.
+        when: the rule applies only if this holds for the call's arguments. It may not look at the values of
+            tensors, nor tell apart dynamic numbers of one class.
     """
 
     function: Callable[..., Any]
@@ -60,7 +101,8 @@ def rule(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for op in ops:
-            _table.setdefault(op, []).append(Rule(function, **traits))
+            if not isinstance(op, _Absent):
+                _table.setdefault(op.whole if isinstance(op, _Lenient) else op, []).append(Rule(function, **traits))
         return function
 
     return register
