@@ -128,7 +128,8 @@ def elu(x: Expr, alpha: Operand, scale: Operand, input_scale: Operand) -> Expr:
     return where(x > 0, x, expm1(x * input_scale) * alpha) * scale
 
 
-elementwise(aten.celu)(lambda x, alpha: elu(x, alpha, 1, 1 / lift(alpha, x.dtype)))
+# PyTorch checks the reciprocal of `alpha`, so each value needs a plan of its own.
+elementwise(aten.celu, dynamic=False)(lambda x, alpha: elu(x, alpha, 1, 1 / lift(alpha, x.dtype)))
 
 
 @rule(aten.elu_backward, dynamic=True, any_size=True)
