@@ -5,7 +5,6 @@ The exceptions are the imports of tracers in `tools/whole`, which take seconds a
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -112,20 +111,17 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def fake_tensors() -> Iterator[None]:
-    """Inside, new tensors have the metadata that PyTorch's CPU kernels would give, and no values."""
-    from torch._subclasses import fake_tensor
-
-    def quiet(record: logging.LogRecord) -> bool:
-        return False
-
-    fake_tensor.log.addFilter(quiet)  # It logs a traceback for each invalid call.
-    try:
-        with fake_tensor.FakeTensorMode(allow_fallback_kernels=False):
-            yield
-    finally:
-        fake_tensor.log.removeFilter(quiet)
+def convolution_backend(x: Sequence[int], weight: Sequence[int], dtypes: Sequence[torch.dtype], *settings: Any) -> Any:
+    """Which CPU kernel would convolve operands of these shapes. `settings` are `aten.convolution`'s, after the bias."""
+    stride, padding, dilation, transposed, output_padding, groups = settings
+    if len(x) == 3:  # PyTorch would add this dimension too, after copying the input.
+        x, weight = (*x[:2], 1, x[2]), (*weight[:2], 1, weight[2])
+        stride, padding, dilation, output_padding = [1, *stride], [0, *padding], [1, *dilation], [0, *output_padding]
+    with unobserved():
+        blanks = [torch.empty((), dtype=dtype, device="cpu").expand(shape) for shape, dtype in zip((x, weight), dtypes)]
+        return torch._C._select_conv_backend(
+            *blanks, None, stride, padding, dilation, transposed, output_padding, groups
+        )
 
 
 def module_tables(module: torch.nn.Module) -> Sequence[dict[str, Any]]:

@@ -13,6 +13,7 @@ from ..compat import torch as internals
 from ..compat.torch import Op
 from ..counters import counters
 from .reading import to_host
+from .subclass_routes import ROUTES
 from .wrapper import DeviceTensor
 
 aten = torch.ops.aten
@@ -76,5 +77,6 @@ _RANKS = {
 
 CORRECTED: dict[Op, Callable[..., Any]] = {op: functools.partial(_with_sizes_on_host, op) for op in _READING_SIZES}
 CORRECTED[aten._pad_packed_sequence.default] = _pad_packed
+CORRECTED |= ROUTES
 CORRECTED |= {op: functools.partial(_checking, op, is_valid) for op, is_valid in _CHECKS.items()}
 CORRECTED |= {op: functools.partial(_rank_into, op, functional) for op, functional in _RANKS.items()}

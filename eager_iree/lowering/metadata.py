@@ -1,38 +1,36 @@
 """Asks PyTorch whether a call is valid, and what shapes, strides and dtypes its results have.
 
-Meta kernels accept many invalid calls and get some strides wrong, so the CPU kernel itself is asked,
-once per plan, with blank stand-ins that are kept tiny:
-
-- an op that does not care about sizes gets a miniature, with its sizes renamed to 2, 3, 4, ...;
-- any other op gets stand-ins of the real size if that is small, or if operands may overlap;
-- otherwise fake tensors give the metadata, and a miniature checks the dtypes. Where shrinking breaks
-  the call and its dtypes are unusual, it gets stand-ins of the real size after all.
+Meta kernels accept many invalid calls and get some strides wrong, so the CPU kernel itself is asked, with blank
+stand-ins for the operands. They are those of a miniature of the call, and its answer is remembered, since many
+shapes share one. A call that is small, has no miniature, or whose operands may overlap is asked at its real size.
 
 If PyTorch objects, the call is repeated on copies of the real operands for the true verdict.
 """
 
 import contextlib
+import dataclasses
 import math
-import re
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..compat import torch as internals
 from ..core import strides as st
+from ..core.spec import Number
 from ..core.storage import Meta, meta_of
 from ..ops.registry import bind
-from .call import Call, flatten, substitute
+from .call import Call, substitute
+from .miniature import Miniature, Unfaithful, resized
+from .numbers import number_class
+from .shrinking import shrinker
 
-# The most elements that stand-ins of the real size may have.
+# A call with no more elements than this is asked at its real size, unless its rule is for any size.
 SMALL = 1 << 13
 
-_SIZE_ARGUMENTS = ("size", "normalized_shape", "input_sizes", "num_weights", "k", "repeats")
-_ABOUT_DTYPES = re.compile(r"dtype|scalar type|not implemented for|Input type|should be the same", re.IGNORECASE)
+_MAX_ANSWERS = 4096
+_LAZY_BYTES = 1 << 20
 _REJECTIONS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError, OverflowError)
 
 
@@ -44,27 +42,24 @@ class Description(NamedTuple):
     targets: list[Meta]
 
 
-def describe(call: Call, numbers: Sequence[Any], rehearse: Callable[[], tuple[Any, tuple, dict]]) -> Description:
-    assert call.rule is not None
-    with internals.unobserved():
-        try:
-            if may_overlap(call) or (not call.rule.any_size and _is_small(call, numbers)):
-                return _probe(call, numbers, lambda value: _real_size(call, value))
-            return _from_miniature(call, numbers) if call.rule.any_size else _from_fakes(call, numbers)
-        except _REJECTIONS:
-            pass
+_answers: dict[Hashable, Description] = {}
+
+
+def describe(call: Call, numbers: Sequence[Number], rehearse: Callable[[], tuple[Any, tuple, dict]]) -> Description:
+    with contextlib.suppress(*_REJECTIONS):
+        with contextlib.suppress(Unfaithful):
+            return _from_miniature(call, numbers)
+        return at_real_size(call, numbers)
     return _description(call, *rehearse())
+
+
+def at_real_size(call: Call, numbers: Sequence[Number]) -> Description:
+    return _probe(call, lambda value: call.fill(_real_size(call, value), numbers))
 
 
 def _description(call: Call, results: Any, args: Any, kwargs: dict[str, Any]) -> Description:
     metas = substitute(results, lambda value: meta_of(value) if isinstance(value, torch.Tensor) else value)
     return Description(metas, [meta_of(x) for x in call.signature.arguments(call.signature.targets, args, kwargs)])
-
-
-def _is_small(call: Call, numbers: Sequence[Any]) -> bool:
-    if call.operands:
-        return sum(math.prod(operand.layout.shape) for operand in call.operands) <= SMALL
-    return all(abs(x) <= SMALL for x in flatten([call.args, list(numbers)]) if isinstance(x, int | float))
 
 
 def may_overlap(call: Call) -> bool:
@@ -82,9 +77,14 @@ def may_overlap(call: Call) -> bool:
     return False
 
 
-def _blank(meta: Meta, value: int) -> torch.Tensor:
-    flat = torch.full((st.span(meta.shape, meta.strides),), value, dtype=meta.dtype, device="cpu")
-    return flat.as_strided(meta.shape, meta.strides)
+def _blank(call: Call, count: int, dtype: torch.dtype, value: int) -> torch.Tensor:
+    if value or count * dtype.itemsize < _LAZY_BYTES or call.signature.outs:
+        return torch.full((count,), value, dtype=dtype, device="cpu")
+    # These zeros take no memory until they are written. They cannot be resized, as `out=` tensors are.
+    try:
+        return torch.from_numpy(np.zeros(count * dtype.itemsize, np.uint8)).view(dtype)
+    except MemoryError as error:
+        raise RuntimeError(str(error)) from None
 
 
 def _real_size(call: Call, value: int) -> list[torch.Tensor]:
@@ -96,108 +96,120 @@ def _real_size(call: Call, value: int) -> list[torch.Tensor]:
             low = min(other.delta for other in group)
             nbytes = max((o.delta - low) * o.layout.dtype.itemsize + o.layout.nbytes for o in group)
             count = -(-nbytes // layout.dtype.itemsize)
-            storages[base] = low, torch.full((count,), value, dtype=layout.dtype, device="cpu")
+            storages[base] = low, _blank(call, count, layout.dtype, value)
         low, flat = storages[base]
         tensor = torch.empty(0, dtype=layout.dtype, device="cpu")
         tensors.append(tensor.set_(flat.untyped_storage(), delta - low, layout.shape, layout.strides))
     return tensors
 
 
-def _probe(
-    call: Call,
-    numbers: Sequence[Any],
-    stand_ins: Callable[[int], list[torch.Tensor]],
-    rename: Callable[[int], int] = lambda size: size,
-) -> Description:
+def _probe(call: Call, arguments: Callable[[int], tuple[tuple, dict[str, Any]]]) -> Description:
+    """`arguments` makes them with stand-ins that are full of one value."""
+
     def attempt(value: int) -> Description:
-        args, kwargs = call.fill(stand_ins(value), numbers)
-        names = call.signature.names
-        args = tuple(substitute(x, rename) if name in _SIZE_ARGUMENTS else x for name, x in zip(names, args))
-        kwargs = {name: substitute(x, rename) if name in _SIZE_ARGUMENTS else x for name, x in kwargs.items()}
+        args, kwargs = arguments(value)
         return _description(call, call.signature.op(*args, **kwargs), args, kwargs)
 
     # Zeros are valid indices, and ones are valid divisors.
-    try:
-        return attempt(0)
-    except _REJECTIONS:
-        return attempt(1)
+    with internals.unobserved():
+        try:
+            return attempt(0)
+        except _REJECTIONS:
+            return attempt(1)
 
 
-def _resized(meta: Meta, shape: Sequence[int]) -> Meta:
-    """The same order of strides, with gaps and repeats where they were, for other sizes."""
-    old, new, steps = 1, 1, {0: 0, 1: 1}
-    for stride, size, resized in sorted(zip(meta.strides, meta.shape, shape)):
-        if stride and size > 1:
-            steps.setdefault(stride, new * 2)
-            old, new = stride * size, steps[stride] * max(resized, 1)
-            steps.setdefault(old, new)
-    strides = [steps.get(s) or (s and steps[max(k for k in steps if k < s)] + 1) for s in meta.strides]
-    return Meta(tuple(shape), tuple(strides), meta.dtype)
+def _frozen(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return tuple([_frozen(item) for item in value])
+    return repr(value) if kind is float or kind is bool else value
 
 
-def _miniature(call: Call, numbers: Sequence[Any]) -> tuple[Description, dict[int, int]]:
-    given = [x for name, x in [*zip(call.signature.names, call.args), *call.kwargs.items()] if name in _SIZE_ARGUMENTS]
-    sizes = {size for operand in call.operands for size in operand.layout.shape} | set(flatten(given))
-    names = {size: 2 + i for i, size in enumerate(sorted(s for s in sizes if isinstance(s, int) and s > 1))}
-    metas = [_resized(o.layout.meta, [names.get(size, size) for size in o.layout.shape]) for o in call.operands]
-    found = _probe(call, numbers, lambda value: [_blank(m, value) for m in metas], lambda s: names.get(s, s))
-    return found, {small: size for size, small in names.items()}
+def _ask(miniature: Miniature, operands: list[Meta], numbers: Sequence[Number]) -> Description:
+    call = miniature.call
+
+    def arguments(value: int) -> tuple[tuple, dict[str, Any]]:
+        blanks = [_blank(call, st.span(*meta[:2]), meta.dtype, value).as_strided(*meta[:2]) for meta in operands]
+        return dataclasses.replace(call, args=(), kwargs=miniature.arguments).fill(blanks, numbers)
+
+    settings = *miniature.arguments, *map(_frozen, miniature.arguments.values())
+    key = call.signature.op, call.ambient, *operands, *settings, *map(number_class, numbers)
+    found = _answers.get(key)
+    if found is None:
+        found = _probe(call, arguments)
+        if len(_answers) >= _MAX_ANSWERS:
+            _answers.clear()
+        _answers[key] = found
+    return found
 
 
-def _from_miniature(call: Call, numbers: Sequence[Any]) -> Description:
+def _shrunk(call: Call, numbers: Sequence[Number]) -> Miniature:
     assert call.rule is not None
-    found, sizes = _miniature(call, numbers)
-    shape = None
+    shrink = shrinker(call)
+    if shrink is None or may_overlap(call):
+        raise Unfaithful
+    miniature = Miniature(call)
+    try:
+        shrink(miniature)
+    except _REJECTIONS:  # The arguments are not what the op usually takes. PyTorch will say if they are wrong.
+        raise Unfaithful from None
     if call.rule.shape is not None:
         args, kwargs = call.fill([operand.layout.meta for operand in call.operands], numbers)
         positional, named = bind(call.signature.op, call.signature.form, args, kwargs)
-        shape = call.rule.shape(*positional, **named)
-
-    def restore(meta: Any) -> Any:
-        if not isinstance(meta, Meta):
-            return meta
-        if shape is None and any(size > 1 and size not in sizes for size in meta.shape):
-            raise ValueError("a result has a size of its own")
-        return _resized(meta, [sizes.get(size, size) for size in meta.shape] if shape is None else shape)
-
-    targets = []
-    for index, meta in zip(call.slots(call.signature.targets), found.targets):
-        before, after = call.operands[index].layout.meta, restore(meta)
-        targets.append(before if before.shape == after.shape else after)
-    return Description(substitute(found.results, restore), targets)
+        miniature.shape = call.rule.shape(*positional, **named)
+    if not call.rule.any_size and sum(math.prod(x.layout.shape) for x in call.operands) + miniature.growth() <= SMALL:
+        raise Unfaithful
+    return miniature
 
 
-def _has_usual_dtypes(call: Call) -> bool:
-    """Whether the operands are of one float dtype, apart from int64 indices."""
-    first, *rest = [operand.layout.dtype for operand in call.operands] or [torch.float32]
-    return first.is_floating_point and set(rest) <= {first, torch.int64}
+def _restored(miniature: Miniature, operands: list[Meta], number: int, meta: Any) -> Any:
+    if type(meta) is not Meta:
+        return meta
+    real = miniature.restore(number, meta, operands)
+    if max(math.prod(real.shape), st.span(real.shape, real.strides)) * real.dtype.itemsize >= 1 << 63:
+        raise OverflowError  # PyTorch says so before it allocates.
+    return real
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Ignores this thread's warnings. `catch_warnings` would ignore all threads', for good if two overlapped."""
-    thread, filters = threading.get_ident(), cast(list, warnings.filters)
-    ignore = ("ignore", SimpleNamespace(match=lambda text: threading.get_ident() == thread), Warning, None, 0)
-    filters.insert(0, ignore)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ValueError):
-            filters.remove(ignore)
+def _into_outs(miniature: Miniature, operands: list[Meta], numbers: Sequence[Number]) -> list[Meta]:
+    """The `out=` tensors after the call. They start empty, since PyTorch warns when it resizes others."""
+    call = miniature.call
+    slots = call.slots(call.signature.outs)
+    for slot in slots:
+        operands[slot] = Meta((0,), (1,), operands[slot].dtype)
+    grown = _ask(miniature, operands, numbers).targets
+    targets = [_restored(miniature, operands, *result) for result in enumerate(grown)]
+    fitting = []
+    for number, slot in enumerate(slots):
+        given = call.operands[slot].layout.meta
+        if given.shape == targets[number].shape:
+            operands[slot], targets[number] = resized(given, grown[number].shape), given
+            fitting.append(number)
+        elif 0 not in given.shape:
+            raise Unfaithful  # The warning should give the real sizes.
+    if fitting and miniature.takes_outs:
+        # Some kernels refuse certain strides, and some replace them.
+        again = _ask(miniature, operands, numbers).targets
+        for number in fitting:
+            if again[number] != operands[slots[number]]:
+                targets[number] = _restored(miniature, operands, number, again[number])
+    return targets
 
 
-def _from_fakes(call: Call, numbers: Sequence[Any]) -> Description:
-    try:
-        with _quietly():
-            _miniature(call, numbers)
-    except _REJECTIONS as error:
-        # Shrinking breaks many calls, but never by their dtypes.
-        if _ABOUT_DTYPES.search(str(error)):
-            raise
-        if not _has_usual_dtypes(call):
-            return _probe(call, numbers, lambda value: _real_size(call, value))
-    with internals.fake_tensors():
-        metas = [operand.layout.meta for operand in call.operands]
-        fakes = [torch.empty_strided(m.shape, m.strides, dtype=m.dtype, device="cpu") for m in metas]
-        args, kwargs = call.fill(fakes, numbers)
-        return _description(call, call.signature.op(*args, **kwargs), args, kwargs)
+def _from_miniature(call: Call, numbers: Sequence[Number]) -> Description:
+    miniature, signature = _shrunk(call, numbers), call.signature
+    operands = miniature.operands()
+    if signature.outs:
+        targets = _into_outs(miniature, operands, numbers)
+        return Description(
+            targets[0] if signature.returns == 1 else tuple(targets) if signature.returns else None, targets
+        )
+    results = _ask(miniature, operands, numbers).results
+    if signature.targets:
+        targets = [call.operands[slot].layout.meta for slot in call.slots(signature.targets)]
+        return Description(targets[0] if signature.returns else None, targets)
+    if type(results) is tuple or type(results) is list:
+        return Description(
+            type(results)([_restored(miniature, operands, *result) for result in enumerate(results)]), []
+        )
+    return Description(_restored(miniature, operands, 0, results), [])

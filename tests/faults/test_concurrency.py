@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import eager_iree
 from eager_iree import options, unwrap, wrap
-from eager_iree.lowering import metadata
 
 from ..support import ROOT
 from .support import isolated
@@ -124,16 +123,3 @@ def test_collectives_and_data_parallel_under_torchrun(tmp_path):
     environment = {"PYTHONPATH": str(ROOT), "EAGER_IREE_CACHE_DIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and done.stdout.count("agrees") == 2, done.stdout + done.stderr
-
-
-def test_probing_a_call_hides_only_its_own_threads_warnings():
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
-        before = list(warnings.filters)
-        with metadata._quietly():
-            warnings.warn("hidden", stacklevel=1)
-            other = threading.Thread(target=warnings.warn, args=["shown"])
-            other.start()
-            other.join()
-        assert warnings.filters == before
-    assert [str(warning.message) for warning in seen] == ["shown"]
