@@ -3,10 +3,15 @@
     python -m tests.conformance                                  # float32
     python -m tests.conformance --match '^(sort|topk)$' --columns float32,int64,gradients --samples 0
     python -m tests.conformance --device vulkan --every 10
+    python -m tests.conformance --metadata --columns float32,gradients
     python -m tests.conformance --columns all --jobs 2 --results sweep.jsonl --page docs/ops.md
 
+`--metadata` compiles nothing. It compares only errors, dtypes, shapes and strides, on the NumPy backend, with every
+form and with `--large`.
+
 With `--results`, a second run goes on where the first stopped; add `--retry` to repeat its surprises.
-The exit status is 1 if an entry is wrong, crashes, or departs from the table in `expected.py`.
+The exit status is 1 if an entry is wrong, crashes, is computed on the host without a fallback being counted, or
+departs from the table in `expected.py`.
 """
 
 import argparse
@@ -23,6 +28,7 @@ from . import report
 from .expected import surprise
 
 COLUMNS = ("float32", "int64", "bool", "bfloat16", "float64", "gradients")
+_FORMS, _MORE_FORMS = "strided,inplace,out,errors,channels_last", "misfits,grown"
 # This many entries are launched before any result is read.
 _GROUP = 16
 
@@ -36,8 +42,9 @@ def _parse():
     add("--match", default="", help="a regular expression to search for in entries' names")
     add("--every", type=int, default=1, help="take every Nth entry")
     add("--samples", type=int, default=4, help="samples per entry, evenly spread; 0 for all (default: 4)")
-    add("--forms", default="strided,inplace,out,errors", help="besides the functional one; there is also 'misfits'")
+    add("--forms", help=f"besides the functional one (default: {_FORMS}); there are also {_MORE_FORMS}")
     add("--large", action="store_true", help="find results' metadata as for large operands")
+    add("--metadata", action="store_true", help="leave out values, and compile nothing")
     add("--jobs", type=int, default=1, help="worker processes")
     add("--timeout", type=int, default=900, help="seconds before a group of entries counts as hung")
     add("--results", type=Path, help="a file that keeps verdicts between runs")
@@ -46,6 +53,10 @@ def _parse():
     add("--shard", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.columns = COLUMNS if options.columns == "all" else options.columns.split(",")
+    if options.forms is None:
+        options.forms = f"{_FORMS},{_MORE_FORMS}" if options.metadata else _FORMS
+    if options.metadata and (options.device or options.page):
+        parser.error("--metadata has a backend of its own, and says too little for a page")
     if min(options.jobs, options.every, options.timeout) < 1 or options.samples < 0:
         parser.error("--jobs, --every and --timeout must be positive, and --samples cannot be negative")
     return options
@@ -68,12 +79,14 @@ def _work(options):
     """Runs one shard. Entries are marked `running` first, so that a crash leaves its suspects behind."""
     from eager_iree.lowering import metadata
 
+    from ..backends.numpy_backend import NumpyBackend
     from .cases import ENTRIES, applies
     from .judge import judge
 
     faulthandler.enable()
-    if options.large:
+    if options.large or options.metadata:
         metadata.SMALL = 0
+    device = NumpyBackend() if options.metadata else options.device
     known = _read(options.results)
     for column in options.columns:
         names = [name for name, entry in ENTRIES.items() if applies(entry, column) and re.search(options.match, name)]
@@ -84,7 +97,7 @@ def _work(options):
         for group in groups + [new[i : i + _GROUP] for i in range(0, len(new), _GROUP)]:
             _record(options, column, dict.fromkeys(group, ("running" if len(group) > 1 else "alone", "")))
             faulthandler.dump_traceback_later(options.timeout, exit=True)
-            verdicts = judge(group, column, options.samples, options.forms.split(","), options.device)
+            verdicts = judge(group, column, options.samples, options.forms.split(","), device, not options.metadata)
             _record(options, column, verdicts)
             for name, verdict in verdicts.items():
                 if text := surprise(name, column, *verdict):

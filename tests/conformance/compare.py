@@ -58,7 +58,7 @@ def _is_as_accurate(entry, actual, expected, exact):
     return bool(((near & exact.isfinite()) | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
 
 
-def difference(entry, actual, expected, source, in_float64):
+def difference(entry, actual, expected, source, in_float64, values=True):
     """Describes the first difference between two snapshots, if any. `in_float64()` gives a third."""
     if len(actual) != len(expected):
         return f"{len(actual)} results, not {len(expected)}"
@@ -73,7 +73,7 @@ def difference(entry, actual, expected, source, in_float64):
             return f"result {number} has dtype, shape and strides {layouts[0]}, not {layouts[1]}"
         if ours.dtype is torch.complex32:
             ours, theirs = ours.cfloat(), theirs.cfloat()
-        if entry.name in UNINITIALISED or ours.is_meta or torch.equal(ours, theirs):
+        if not values or entry.name in UNINITIALISED or ours.is_meta or torch.equal(ours, theirs):
             continue
         try:
             torch.testing.assert_close(ours, theirs, equal_nan=True)

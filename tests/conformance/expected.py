@@ -43,8 +43,8 @@ def reason_for(name, column):
 def surprise(name, column, status, note):
     """Says how a verdict departs from the table, if it does."""
     listed = reason_for(name, column) is not None
-    if status in ("wrong", "crash") or (status == "fallback" and not listed):
+    if status in ("wrong", "crash", "host") or (status == "fallback" and not listed):
         return f"{name} [{column}] {status}: {note}"
-    if status == "iree" and listed and not {name, f"{name}@{column}"} & _PARTLY:
+    if status in ("iree", "view", "noise") and listed and not {name, f"{name}@{column}"} & _PARTLY:
         return f"{name} [{column}] runs on IREE, but is listed as a fallback"
     return None

@@ -2,7 +2,10 @@
 
 | status     | meaning                                                                        |
 |------------|--------------------------------------------------------------------------------|
-| `iree`     | every case agrees with eager in strict mode                                    |
+| `iree`     | every case agrees with eager in strict mode, and kernels computed the results  |
+| `view`     | likewise, but there is nothing to compute: views, metadata and blank tensors   |
+| `noise`    | likewise, but the results are PyTorch's random numbers and nothing else        |
+| `host`     | results came from the host, with neither a launch nor a counted fallback       |
 | `fallback` | every case agrees, and some need PyTorch to compute                            |
 | `plain`    | the op takes no tensor that can be wrapped, so it never reaches the dispatcher |
 | `skipped`  | eager cannot run it on the CPU                                                 |
@@ -10,12 +13,13 @@
 | `crash`    | the process died or hung                                                       |
 """
 
+import collections
 import functools
 import re
 import warnings
 
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 import eager_iree
 from eager_iree.counters import counters
@@ -23,7 +27,7 @@ from eager_iree.counters import counters
 from .cases import ENTRIES, cases_of, copied, tensors_in
 from .compare import difference, snapshot
 
-FORMS = ("strided", "inplace", "out", "errors")
+FORMS = ("strided", "inplace", "out", "errors", "channels_last")
 
 
 def _run(case, place, arguments=None):
@@ -54,11 +58,46 @@ def _describe(outcome):
     return f"{type(outcome).__name__}: {outcome}".splitlines()[0].replace("TorchMLIRTensor", "Tensor")
 
 
+def _is_pure_noise(case):
+    """Whether eager's results stay the same when the operands' values change."""
+
+    def results(change):
+        outcome = _run(case, lambda x: x, tree_map_only(torch.Tensor, change, case.arguments))
+        return None if isinstance(outcome, Exception) else tensors_in(outcome[0])
+
+    def changed(x):
+        return (x.detach().flip(-1) if x.ndim else x.detach()).mul(0.25).add(0.125).to(x.dtype)
+
+    first, second = results(lambda x: x.detach().clone()), results(changed)
+    return None not in (first, second) and all(map(torch.equal, first, second))
+
+
+def _costs(case, place):
+    """What a call launches, draws and sends to the device, apart from the tensors that the sweep itself places."""
+
+    def totals():
+        eager_iree.synchronize()
+        draws = sum(counters.random_draws.values())
+        return collections.Counter(launches=counters.launches, sent=counters.bytes_to_device, draws=draws)
+
+    own = collections.Counter()
+
+    def place_apart(tensor):
+        before, placed = totals(), place(tensor)
+        own.update(totals() - before)
+        return placed
+
+    start = totals()
+    with eager_iree.options(strict=True):
+        outcome = _run(case, place_apart)
+    return totals() - start - own, outcome
+
+
 class Trial:
     """Making one launches all its cases. Reading results is left to `verdict`, so that compiles batch."""
 
-    def __init__(self, name, column, limit, forms, device):
-        self.entry, self.outcomes = ENTRIES[name], []
+    def __init__(self, name, column, limit, forms, device, values):
+        self.entry, self.outcomes, self._values = ENTRIES[name], [], values
         self.reasons, self.reached, self.runs, self.draws = {}, False, False, False
         self._place = functools.partial(eager_iree.wrap, device=device)
         for case in cases_of(self.entry, column, limit, forms):
@@ -73,7 +112,7 @@ class Trial:
         with eager_iree.options(strict=True):
             actual = _run(case, self._place)
         if isinstance(actual, eager_iree.UnsupportedOpError) and not isinstance(actual, eager_iree.CompileError):
-            if valid:
+            if valid and "grown" not in case.label:  # Tiling can make values that only PyTorch takes.
                 op, reason = re.match(r"(\S+) cannot run on IREE: (.*?)\. Outside", str(actual), re.DOTALL).groups()
                 self.reasons[op] = reason
             with eager_iree.options(strict=False):
@@ -85,14 +124,24 @@ class Trial:
     def _difference(self, case, actual, expected):
         if isinstance(actual, Exception) or isinstance(expected, Exception):
             ours, theirs = _describe(actual), _describe(expected)
-            same = type(actual) is type(expected) if "misfit" in case.label else ours == theirs
+            same = type(actual) is type(expected) if "misfit" in case.label or "grown" in case.label else ours == theirs
             return None if same else f"{ours}; but eager gives {theirs}"
         try:
             actual = snapshot(actual)
         except Exception as error:  # A deferred op failed.
             return f"reading its results gives {_describe(error)}"
         exact = functools.cache(lambda: _in_float64(case))
-        return difference(self.entry, actual, snapshot(expected), case.arguments[0], exact)
+        return difference(self.entry, actual, snapshot(expected), case.arguments[0], exact, self._values)
+
+    def _worker(self, case):
+        """The status that one valid case earns. It runs again, so that its own launches can be counted."""
+        costs, outcome = _costs(case, self._place)
+        if costs["launches"]:
+            return "iree"
+        results = [] if isinstance(outcome, Exception) else tensors_in(outcome[0])
+        if not costs["sent"] or not any(isinstance(x, eager_iree.TorchMLIRTensor) and x.numel() for x in results):
+            return "view"
+        return "noise" if costs["draws"] and _is_pure_noise(case) else "host"
 
     def verdict(self):
         """The status, and a note on it."""
@@ -105,17 +154,23 @@ class Trial:
             return "fallback", "; ".join(f"{op}: {reason}" for op, reason in list(self.reasons.items())[:2])
         if not self.reached:
             return "plain", ""
-        return "iree", "draws from PyTorch's generator" if self.draws else ""
+        valid = [case for case, actual, _ in self.outcomes if not isinstance(actual, Exception)]
+        found = {self._worker(case): case.label for case in valid if "grown" not in case.label}
+        if "host" in found:
+            return "host", f"{found['host']}: its results came from the host, and no kernel ran"
+        if "iree" in found:
+            return "iree", "draws from PyTorch's generator" if self.draws else ""
+        return "noise" if "noise" in found else "view", ""
 
 
-def judge(names, column, limit, forms=FORMS, device=None):
-    """Each entry's status and note."""
+def judge(names, column, limit, forms=FORMS, device=None, values=True):
+    """Each entry's status and note. Without `values`, only errors, dtypes, shapes and strides are compared."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trials = {name: Trial(name, column, limit, forms, device) for name in names}
+        trials = {name: Trial(name, column, limit, forms, device, values) for name in names}
         verdicts = {name: trial.verdict() for name, trial in trials.items()}
     # A deferred op's error may surface in the entry after it.
     for name, (status, note) in verdicts.items():
         if len(names) > 1 and status == "wrong" and "Compile" in note:
-            verdicts |= judge([name], column, limit, forms, device)
+            verdicts |= judge([name], column, limit, forms, device, values)
     return verdicts

@@ -5,8 +5,8 @@ import collections
 from .expected import reason_for
 
 UNFINISHED = ("new", "running", "alone")
-_STATUSES = {"iree": "IREE", "fallback": "fallback", "plain": "plain", "wrong": "**wrong**", "crash": "**crash**"}
-_STATUSES["skipped"] = "skipped"
+_STATUSES = {"iree": "IREE"} | {status: status for status in ("view", "noise", "fallback", "plain")}
+_STATUSES |= {status: f"**{status}**" for status in ("host", "wrong", "crash")} | {"skipped": "skipped"}
 
 _INTRODUCTION = """\
 # Op coverage
@@ -27,13 +27,17 @@ one that runs on IREE.
 
 | Status | Meaning |
 |-|-|
-| IREE | Every case tried agrees with eager in strict mode. |
+| IREE | Every case tried agrees with eager in strict mode, and kernels computed the results. |
+| view | Every case agrees in strict mode, and there is nothing to compute: views, metadata and blank tensors. |
+| noise | Every case agrees in strict mode, and the results are PyTorch's random numbers and nothing else. |
 | fallback | Every case agrees, and PyTorch computes at least one op in one of them. Strict mode raises instead. |
 | plain | The op takes no tensor to wrap, and has no `out=`. It returns a plain tensor, as it always does. |
+| host | Results came from the host, with neither a launch nor a counted fallback. |
 | wrong | A case is further from the float64 result than the tolerance plus four times eager's own error. |
 | skipped | Eager PyTorch cannot run the entry on the CPU. |
 
-Entries that draw random numbers take them from PyTorch's generator on the host, as the notes say.
+*In strict mode* is the share of IREE, view and noise. Entries that compute with random numbers take them from
+PyTorch's generator on the host, as the notes say.
 
 The verdict on `linalg.householder_product`'s gradient depends on the processor. Its sample is ill-conditioned: with
 inputs moved by one rounding, eager's median error is 0.019 and ours 0.018, in values up to 862. On an AMD Zen 3,
@@ -46,7 +50,15 @@ eager happens to come within 0.003 on the sample itself, and our 0.014 counts as
 Samples are spread evenly over an entry's first 200. The other forms take the largest of them: `strided` has
 non-contiguous operands, `inplace` is the in-place variant, and `out` resizes empty `out=` tensors, which is also
 how factories such as `arange` reach the device. `errors` are up to 24 of the entry's invalid calls, in the float32
-column; the error's type and first line must be eager's. Gradients are first order, in float32.
+column; the error's type and first line must be eager's. `channels_last` moves dimension 1 to the end in memory,
+also in the sample with the most dimensions. Gradients are first order, in float32.
+
+Errors and layouts at other sizes have a sweep of their own, which compiles nothing:
+
+    python -m tests.conformance --metadata --columns float32,gradients
+
+It runs on a NumPy backend, compares no values, and plans every call as it would a large one. It adds two forms:
+`grown` tiles the operands of samples and of invalid calls, and `misfits` changes one operand's length or dtype.
 
 Values must be within the default tolerance of `torch.testing.assert_close`. Failing that, they are compared with
 eager in float64, and may be off by that tolerance plus four times eager's own error. Uninitialised results are
@@ -75,8 +87,9 @@ def summary(records):
     rows = []
     for column, found in _by("column", records).items():
         counts = collections.Counter(record["status"] for record in found)
-        rows.append([column, len(found), f"{counts['iree'] / len(found):.1%}", *(counts[s] for s in _STATUSES)])
-    return _table(["Column", "Entries", "On IREE", *(name.strip("*") for name in _STATUSES.values())], rows)
+        strict = counts["iree"] + counts["view"] + counts["noise"]
+        rows.append([column, len(found), f"{strict / len(found):.1%}", *(counts[s] for s in _STATUSES)])
+    return _table(["Column", "Entries", "In strict mode", *(name.strip("*") for name in _STATUSES.values())], rows)
 
 
 def _note(record):
@@ -84,10 +97,15 @@ def _note(record):
     return listed or record["note"][:160].replace("|", "/")
 
 
+def _forms(column, record):
+    forms = record["forms"].split(",")
+    return ",".join(form for form in forms if column != "gradients" or form in ("grown", "channels_last"))
+
+
 def page(records):
     columns = _by("column", records)
     settings = dict.fromkeys(
-        (column, r["device"] or "default", r["samples"] or "all", "" if column == "gradients" else r["forms"])
+        (column, r["device"] or "default", r["samples"] or "all", _forms(column, r))
         for column, found in columns.items()
         for r in found
     )

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from eager_iree.dispatch.dispatcher import planner
+import eager_iree
 from eager_iree.lowering import metadata
 
+from ..backends.numpy_backend import NumpyBackend
 from .cases import ENTRIES, applies
 from .compare import difference, snapshot
 from .expected import REASONS, surprise
@@ -34,11 +35,27 @@ def test_other_columns(column):
 
 def test_metadata_as_for_large_operands(monkeypatch):
     monkeypatch.setattr(metadata, "SMALL", 0)
-    planner.plans.clear()
-    layers = "pixel_shuffle pad.reflect conv2d max_pool2d avg_pool2d unfold".split()
-    names = "put histc linalg.cross constant_pad_nd linspace".split() + [f"nn.functional.{name}" for name in layers]
-    assert not surprises(names, "float32", 4, (*FORMS, "misfits"))
-    planner.plans.clear()
+    layers = "pixel_shuffle pad.reflect conv2d conv_transpose1d max_pool1d avg_pool2d unfold group_norm glu".split()
+    names = "put histc linalg.cross constant_pad_nd linspace arange cat".split()
+    names += [f"nn.functional.{name}" for name in layers]
+    verdicts = judge(names, "float32", 3, (*FORMS, "misfits", "grown"), NumpyBackend(), values=False)
+    assert {name: verdict for name, verdict in verdicts.items() if verdict[0] != "iree"} == {}
+
+
+def test_only_entries_that_launch_are_graded_iree():
+    verdicts = judge(["neg", "permute", "empty_like", "rand_like"], "float32", 2, (), NumpyBackend())
+    assert [status for status, _ in verdicts.values()] == ["iree", "view", "view", "noise"]
+
+
+def test_results_from_the_host_are_a_surprise(monkeypatch):
+    backend = NumpyBackend()
+
+    def negate_on_host(x):
+        return eager_iree.wrap(-eager_iree.unwrap(x), backend) if type(x) is not torch.Tensor else -x
+
+    monkeypatch.setattr(ENTRIES["neg"], "op", negate_on_host)
+    verdict = judge(["neg"], "float32", 2, (), backend)["neg"]
+    assert verdict[0] == "host" and surprise("neg", "float32", *verdict)
 
 
 def test_table_names_only_entries():
