@@ -9,8 +9,10 @@ import pytest
 import torch
 
 import eager_iree
+from eager_iree.backends.resolving import resolve
 from eager_iree.compiler.build import Build
 from eager_iree.core.target import Gpu, gpu_target
+from eager_iree.kernels import table
 from eager_iree.runtime.gpu.cuda_info import architecture_for
 
 from .workloads import SMALL_WORKLOADS, minilm
@@ -31,7 +33,8 @@ def specs():
         found[module.spec] = module.name
         return compile_for_cpu(module)
 
-    backend.compile, backend._has_attention_kernel = record, lambda: False
+    backend.compile, device = record, resolve(backend)
+    device.capabilities = device.capabilities._replace(kinds=table.kinds(gpu_target("cuda", Gpu())))
     for fuse in False, True:
         for workload in [minilm, *SMALL_WORKLOADS, other_types]:
             with eager_iree.options(strict=True, fuse=fuse), contextlib.suppress(pytest.skip.Exception):
