@@ -38,28 +38,33 @@ def _share(x: Expr, dims: Dims) -> float:
     return 1 / _count(x, dims) if x.numel() else math.nan
 
 
+def _finite(guess: Expr) -> Expr:
+    return where(is_finite(guess), guess, const(0, guess.dtype))
+
+
 def _around(guess: Expr, x: Expr, dims: Dims, correction: float) -> Moments:
-    count, guess = _count(x, dims), where(is_finite(guess), guess, const(0, x.dtype))
+    """The guess must be finite."""
     total, squares = (x - guess).reductions(dims, ("sum", lambda d: d), ("sum", lambda d: d * d))
-    error, zero = total * _share(x, dims), const(0, x.dtype)
+    error, freedom = total * _share(x, dims), _count(x, dims) - correction
     # Squares that overflow give infinity, but an infinite element gives NaN.
-    squares = where(is_finite(squares), (squares - total * error).maximum(zero), squares + error * zero)
-    return Moments(guess + error, squares / max(count - correction, 0))
+    squares = where(is_finite(squares), (squares - total * error).abs(), squares + error * const(0, x.dtype))
+    return Moments(guess + error, squares * (1 / freedom if freedom > 0 else math.inf))
 
 
 def moments(x: Expr, dims: Dims) -> Moments:
     """In two passes, with the range of the type that `x` computes in, as in PyTorch's layer and group norm."""
     x = x.widen()
-    largest = const(torch.finfo(x.dtype).max, x.dtype)  # Rounding may take the guess just past it.
     (guess,) = x.reductions(dims, ("sum", lambda v: v * _share(x, dims)))
-    return _around(guess.clamp(-largest, largest), x, dims, 0)
+    # Rounding may take the guess just out of range.
+    high, low = (const(sign * torch.finfo(x.dtype).max, x.dtype) for sign in (1, -1))
+    return _around(where(guess < high, where(guess > low, guess, low), high), x, dims, 0)
 
 
 def wide_moments(x: Expr, dims: Dims, correction: float = 0) -> Moments:
     """For values of any size, as in PyTorch's `var` and batch norm. The results may be float64 when `x` is not."""
     x = x.widen()
     if not x.numel():
-        return _around(x.mean(dims), x, dims, correction)
+        return _around(const(0, x.dtype), x, dims, correction)
     if x.dtype is torch.float32 and not has_float64():
         return _scaled_moments(x, dims, correction)
     # With twice the digits any element is a good enough guess, which saves a pass.
@@ -68,7 +73,7 @@ def wide_moments(x: Expr, dims: Dims, correction: float = 0) -> Moments:
         guess = guess.narrow(dim, 0, 1)
     if x.dtype is torch.float64:
         guess = guess + ((x - guess) * _share(x, dims)).sum(dims)
-    return _around(guess.to(torch.float64), x.to(torch.float64), dims, correction)
+    return _around(_finite(guess).to(torch.float64), x.to(torch.float64), dims, correction)
 
 
 def _scaled_moments(x: Expr, dims: Dims, correction: float) -> Moments:
@@ -80,5 +85,5 @@ def _scaled_moments(x: Expr, dims: Dims, correction: float) -> Moments:
     huge, tiny = size > limit, size * limit < one
     # Two nodes, so that a long row's guess does not wait for a kernel that stores the factor.
     factor, same = (where(huge, one / step, where(tiny, step, one)) for _ in range(2))
-    scaled = _around(guess.clamp(low, high) * same, x * factor, dims, correction)
+    scaled = _around(_finite(guess.clamp(low, high)) * same, x * factor, dims, correction)
     return Moments(scaled.mean / factor, scaled.spread, one / factor)
