@@ -18,7 +18,7 @@ _MOST_ERRORS = 24
 _MOST_GROWN = 6000
 # Eager reads and writes out of bounds when these entries' operands do not fit each other.
 _UNCHECKED = ("lu_unpack", "_segment_reduce")
-# Interpreting their kernels takes minutes for larger operands.
+# Interpreting their kernels takes minutes for all but the first sample.
 _SLOW = ("grid_sampler_3d",)
 
 
@@ -169,9 +169,10 @@ def cases_of(entry, column, limit, forms):
     """
     torch.manual_seed(0)
     gradients = column == "gradients"
-    forms = set(forms) - (
-        {"grown", "misfits"} if entry.name in _UNCHECKED else {"grown"} if entry.name in _SLOW else set()
-    )
+    if entry.name in _UNCHECKED:
+        forms = set(forms) - {"grown", "misfits"}
+    elif entry.name in _SLOW and "grown" in forms:
+        forms, limit = set(forms) - {"grown", "misfits"}, 1
     found = entry.sample_inputs("cpu", dtype_of(column), requires_grad=gradients, set_seed=False)
     samples = _spread(list(enumerate(itertools.islice(found, _MOST_SAMPLES if limit else None))), limit)
     cases = [
