@@ -12,6 +12,8 @@ from .errors import EagerIREEError
 
 log = logging.getLogger("eager_iree")
 
+LOWERINGS = ("tuned", "upstream")
+
 _SWITCH_VALUES = dict.fromkeys(("", "0", "false", "no", "off"), False)
 _SWITCH_VALUES |= dict.fromkeys(("1", "true", "yes", "on"), True)
 
@@ -52,6 +54,13 @@ def start_logging() -> None:
 
 def default_device() -> str:
     return os.environ.get("EAGER_IREE_DEVICE", "").strip() or "cpu"
+
+
+def default_lowering() -> str:
+    value = os.environ.get("EAGER_IREE_LOWERING", "").strip() or "tuned"
+    if value not in LOWERINGS:
+        raise EagerIREEError(f"EAGER_IREE_LOWERING={value!r} is not a lowering: use {' or '.join(LOWERINGS)}")
+    return value
 
 
 def cache_directory() -> Path:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -54,17 +54,36 @@ class ImportedModule:
     def __str__(self) -> str:
         return to_torch_dialect(self.spec, self.name)
 
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = ""
+        if name in ("operation", "context", "body", "dump", "_CAPIPtr"):
+            advice = (
+                ": on the tuned lowering `compile` gets a handle of a kernel, not an MLIR module. "
+                'Set `lowering = "upstream"` in the backend\'s class to get a torch_mlir.ir.Module'
+            )
+        raise AttributeError(f"ImportedModule has no attribute {name!r}{advice}")
+
 
 class TorchMLIREagerBackend(abc.ABC):
-    """Compiles kernels and moves data. These five methods are all that a backend needs."""
+    """Compiles kernels and moves data. These five methods are all that a backend needs.
+
+    `lowering` is ``"tuned"`` or ``"upstream"``, and decides what `compile` gets.
+    """
+
+    lowering: str = "tuned"
 
     @abc.abstractmethod
-    def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
-        """Returns `kernel(*storages, *scalars)`, which returns the storages that it wrote, in order.
+    def compile(self, imported_module: Any) -> Callable[..., Any]:
+        """Returns the function that runs a kernel. It is called once per distinct kernel, and it or the function may
+        raise `CompileError`.
 
-        Storages are flat device arrays, one per `imported_module.spec.bindings`, whose bytes are to be
-        read as that binding's dtype. The kernel may write in place or return copies. This is called once
-        per distinct kernel, and it or the kernel may raise `CompileError`.
+        On the upstream lowering it gets a `torch_mlir.ir.Module`, its own to change, with one function `main` in the
+        torch dialect. It returns a function of that one's arguments as device arrays, which gives one device array
+        or a sequence of them.
+
+        On the tuned lowering it gets an `ImportedModule`, and returns `kernel(*storages, *scalars)`, which returns the
+        storages that it wrote, in order. Storages are flat device arrays, one per `imported_module.spec.bindings`,
+        whose bytes are to be read as that binding's dtype. The kernel may write in place or return copies.
         """
 
     @abc.abstractmethod

@@ -11,6 +11,10 @@ if TYPE_CHECKING:
 
 IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu": "cuda"}
 
+# The one CPU device serves both: it runs a launch on the caller's thread, or shares it among `torch.get_num_threads()`.
+_CPU_DRIVERS = ("local-task", "local-sync")
+_GPU_DRIVERS = ("vulkan", "cuda")
+
 _drivers: dict[tuple[str, int], "Driver"] = {}
 
 
@@ -20,8 +24,14 @@ def open_driver(name: str) -> "Driver":
     if kind not in IREE_DEVICE_MAP or (colon and not index.isdecimal()):
         known = ", ".join(IREE_DEVICE_MAP)
         raise DeviceUnavailableError(f"unknown device {name!r}: use one of {known}, with an optional ':index'")
+    driver = IREE_DEVICE_MAP[kind]
+    if driver not in (*_CPU_DRIVERS, *_GPU_DRIVERS):
+        raise DeviceUnavailableError(
+            f"IREE_DEVICE_MAP[{kind!r}] is {driver!r}, which is not a driver that this package has kernels for: "
+            f"use one of {', '.join((*_CPU_DRIVERS, *_GPU_DRIVERS))}, and choose a device with a name like '{kind}:1'"
+        )
     with locks.core:
-        key = IREE_DEVICE_MAP[kind], int(index or 0)
+        key = _CPU_DRIVERS[0] if driver in _CPU_DRIVERS else driver, int(index or 0)
         if key not in _drivers:
             _drivers[key] = _open(*key)
         return _drivers[key]
@@ -34,7 +44,7 @@ def synchronize_drivers() -> None:
 
 def _open(driver: str, index: int) -> "Driver":
     # IREE's runtime takes time to import, which plain PyTorch code should not pay.
-    if driver != IREE_DEVICE_MAP["cpu"]:
+    if driver in _GPU_DRIVERS:
         from ..runtime.gpu.discovery import open_gpu
         from .self_test import SelfTest
 

@@ -1,7 +1,7 @@
 """The IREE backend."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,13 +9,16 @@ import torch
 
 from .. import config, interrupts
 from ..compiler.build import Build
+from ..compiler.flags import as_flags, with_flags
 from ..core.device import Array, Capabilities, Kernel, Launcher, Loans
+from ..core.source import AtenSource
 from ..core.spec import Number, Spec
 from ..counters import counters
 from ..kernels import table
-from .adapter import AdaptedDevice, CallableKernel
+from .adapter import AdaptedDevice, CallableKernel, CallableModule, lowering_of, parsed, source_of
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 from .drivers import open_driver
+from .modules import IreeModule
 
 if TYPE_CHECKING:
     from ..runtime.hal import Driver
@@ -56,26 +59,52 @@ def _bytes_of(tensor: torch.Tensor) -> np.ndarray:
 class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
     """Lowers kernels through torch-mlir's linalg-on-tensors pipeline, and runs them on an IREE device.
 
-    `device` is a key of `IREE_DEVICE_MAP`, with an optional index, as in ``vulkan:1``.
+    `device` is a key of `IREE_DEVICE_MAP`, with an optional index, as in ``vulkan:1``. `lowering` is ``"tuned"``
+    or ``"upstream"``; it defaults to the subclass's attribute, and then to `EAGER_IREE_LOWERING` unless the subclass
+    has a `compile` of its own. `iree_flags` go to IREE's compiler, and one that it cannot use raises `CompileError`.
     """
 
-    def __init__(self, device: str | None = None) -> None:
+    def __init__(
+        self, device: str | None = None, lowering: str | None = None, iree_flags: Iterable[str] | str | None = None
+    ) -> None:
         config.start_logging()
+        if lowering is not None:
+            self.lowering = lowering
+        elif not self._has_own("lowering") and not self._has_own("compile"):
+            self.lowering = config.default_lowering()
+        lowering_of(self)
+        self.iree_flags = as_flags(iree_flags)
         self._driver = open_driver(config.default_device() if device is None else device)
+        self._target = with_flags(self._driver.target, self.iree_flags, self._driver.try_loading)
+
+    def _has_own(self, name: str) -> bool:
+        """Whether a subclass, or this instance, has replaced an attribute."""
+        ours = EagerModeIREELinalgOnTensorsBackend.__mro__
+        return name in vars(self) or any(name in vars(cls) for cls in type(self).__mro__ if cls not in ours)
 
     @property
     def device(self) -> str:
         return self._driver.name
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.device!r})"
+        options = [f"lowering={self.lowering!r}"] * (self.lowering != "tuned")
+        options += [f"iree_flags={list(self.iree_flags)!r}"] * bool(self.iree_flags)
+        return f"{type(self).__name__}({', '.join([repr(self.device), *options])})"
 
-    def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
-        table.check(imported_module.spec, self._driver.target)
-        owner = f"{type(self).__module__}.{type(self).__qualname__}"
-        build = Build(imported_module.spec, self._driver.target, owner, imported_module.name)
-        imported_module.from_disk = build.from_disk
-        return IreeKernel(self._driver, imported_module.spec, build)
+    def _build(self, source: Spec | AtenSource, name: str) -> Build:
+        return Build(source, self._target, f"{type(self).__module__}.{type(self).__qualname__}", name)
+
+    def compile(self, imported_module: Any) -> Callable[..., Any]:
+        if isinstance(imported_module, ImportedModule):
+            return self._compile_kernel(imported_module)
+        source, name = source_of(imported_module)
+        return IreeModule(self._driver, source, self._build(source, name), name)
+
+    def _compile_kernel(self, module: ImportedModule) -> IreeKernel:
+        table.check(module.spec, self._driver.target)
+        build = self._build(module.spec, module.name)
+        module.from_disk = build.from_disk
+        return IreeKernel(self._driver, module.spec, build)
 
     def get_torch_metadata(self, tensor: Any, kwargs: dict[str, Any]) -> TensorMetaData:
         array = self._driver.adopt(tensor)
@@ -108,16 +137,36 @@ class IreeDevice(AdaptedDevice):
         super().__init__(backend)
         self.driver = backend._driver
         self.memory = type(backend), self.driver
-        target = self.driver.target
-        float64 = target.gpu is None or "f64" not in target.gpu.without
-        self.capabilities = Capabilities(table.kinds(target), backend.device == "cpu", float64)
+        self.target, gpu = backend._target, self.driver.target.gpu
+        float64 = gpu is None or "f64" not in gpu.without
+        self.capabilities = Capabilities(table.kinds(self.target), gpu is None, float64, lowering_of(backend))
+
+    def _call_compile(self, module: Any) -> Callable[..., Any]:
+        if not self.backend._has_own("compile"):
+            return self.backend.compile(module)
+        return interrupts.interruptible(lambda: self.backend.compile(module))
 
     def _compile(self, module: ImportedModule) -> Kernel:
-        if type(self.backend).compile is EagerModeIREELinalgOnTensorsBackend.compile:
-            function = self.backend.compile(module)
-        else:
-            function = interrupts.interruptible(lambda: self.backend.compile(module))
+        if self.capabilities.lowering == "upstream":  # The core's own copies, which are no ops of the user's.
+            return self.backend._compile_kernel(module)
+        function = self._call_compile(module)
         return function if isinstance(function, IreeKernel) else CallableKernel(module.spec, function)
+
+    def _compile_module(self, source: AtenSource, name: str) -> Kernel:
+        if not self.backend._has_own("compile"):
+            return IreeModule(self.driver, source, self.backend._build(source, name), name)
+        function = self._call_compile(parsed(source, name))
+        return function if isinstance(function, IreeModule) else CallableModule(self, source, function, name)
+
+    def dense(self, array: Array, shape: tuple[int, ...], dtype: torch.dtype) -> Array:
+        return self.driver.adopt(array).view(shape, dtype)
+
+    def keep(self, array: Array) -> Array:
+        """A copy, since storages are written in place, and the result may be an argument."""
+        result = self.driver.adopt(array)
+        own = self.allocator(result.nbytes, torch.uint8)()
+        self.driver.copy(own, result)
+        return own
 
     def allocator(self, length: int, dtype: torch.dtype) -> Callable[[], Array]:
         return self.driver.allocator(length, dtype)
@@ -130,11 +179,12 @@ class IreeDevice(AdaptedDevice):
             return super().download(array, start, stop)
         return self._bytes(array.view((stop - start,), torch.uint8, start))
 
-    def overwrite(self, array: Array, start: int, data: torch.Tensor) -> None:
+    def overwrite(self, array: Array, start: int, data: torch.Tensor) -> Array:
         if not self.driver.owns(array):
             return super().overwrite(array, start, data)
         with Loans(self) as loans:
             self.backend.copy_into(array.view((len(data),), torch.uint8, start), loans.array(data))
+        return array
 
     def is_set(self, flag: Array) -> bool:
         data = np.empty(4, np.uint8)

@@ -8,8 +8,10 @@ import torch
 
 from ..compiler.pool import pool
 from ..compiler.worker import Failure
+from ..core.source import AtenSource
 from ..kernels.importer import SCALAR, levels
 from . import host_views
+from .adapter import source_of
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 
 
@@ -17,10 +19,12 @@ class RefBackend(TorchMLIREagerBackend):
     """Runs each kernel as plain loops, by torch-mlir's reference lowering and MLIR's execution engine.
 
     It shares the op rules and both torch-mlir pipelines with the IREE backend, and nothing after them.
-    Its arrays are NumPy's. It is slow, and keeps no kernels on disk.
+    Its arrays are NumPy's. It is slow, and keeps no kernels on disk. A subclass may set `lowering` to ``"upstream"``.
     """
 
-    def compile(self, imported_module: ImportedModule) -> Callable[..., Any]:
+    def compile(self, imported_module: Any) -> Callable[..., Any]:
+        if not isinstance(imported_module, ImportedModule):
+            return reference_function(*source_of(imported_module))
         spec, label = imported_module.spec, f"The reference kernel for {imported_module.name}"
         lowered = _in_worker(label, "reference_jobs.lower", str(imported_module))
         rank, level = spec.operand_rank, levels(spec)
@@ -48,6 +52,17 @@ class RefBackend(TorchMLIREagerBackend):
 
     def copy_into(self, dst: np.ndarray, src: np.ndarray) -> None:
         np.copyto(dst, src, casting="no")
+
+
+def reference_function(source: AtenSource, name: str) -> Callable[..., list[np.ndarray]]:
+    """An upstream module's linalg as plain loops. Integer results come back signed, and have the right bytes."""
+    label = f"The reference module for {name}"
+    lowered, results = _in_worker(label, "reference_jobs.lower_module", source)
+    types = [
+        (rank, host_views.element_type(f"s{kind}" if kind[0] == "i" and kind != "i1" else kind))
+        for rank, kind in results
+    ]
+    return lambda *arrays: _in_worker(label, "reference_jobs.execute", lowered, arrays, types, "main")
 
 
 def _in_worker(label: str, job: str, *arguments: object) -> Any:

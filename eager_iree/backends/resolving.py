@@ -11,12 +11,12 @@ from .iree import EagerModeIREELinalgOnTensorsBackend, IreeDevice
 
 DeviceLike = str | torch.device | TorchMLIREagerBackend | None
 
-_shared: dict[str, EagerModeIREELinalgOnTensorsBackend] = {}
+_shared: dict[tuple[str, str], EagerModeIREELinalgOnTensorsBackend] = {}
 
 
 @interrupts.held
 def resolve(device: DeviceLike) -> Device:
-    """A name always gives the same device, and so does a backend."""
+    """A backend always gives the same device, and so does a name while `EAGER_IREE_LOWERING` stays as it is."""
     with locks.core:
         backend = device if isinstance(device, TorchMLIREagerBackend) else _named(device)
         # On the backend, so that both are freed together. A copy of a backend must not share it.
@@ -31,6 +31,7 @@ def _named(device: object) -> TorchMLIREagerBackend:
     if device is not None and not isinstance(device, str | torch.device):
         raise TypeError(f"device must be a name or a TorchMLIREagerBackend instance, not {device!r}")
     name = open_driver(config.default_device() if device is None else str(device)).name
-    if name not in _shared:
-        _shared[name] = EagerModeIREELinalgOnTensorsBackend(name)
-    return _shared[name]
+    key = name, config.default_lowering()
+    if key not in _shared:
+        _shared[key] = EagerModeIREELinalgOnTensorsBackend(*key)
+    return _shared[key]

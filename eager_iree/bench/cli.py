@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from .. import config
+from ..backends.drivers import open_driver
 from ..errors import EagerIREEError
-from ..runtime.devices import open_device
 from . import report, results
 from .cases import STANDARD
 from .measure import TOLERANCE, machine, measure
@@ -48,7 +48,7 @@ def _run(options: argparse.Namespace) -> int:
         raise EagerIREEError(f"there is no file {options.script!r}")
     outputs = Outputs(options.json, options.chart, options.script)
     device, cases = options.device or config.default_device(), STANDARD
-    open_device(device)  # A device that is absent is reported before the script runs.
+    open_driver(device)  # A device that is absent is reported before the script runs.
     calls: dict[str, int] = {}
     if options.script:
         from .recording import record_script

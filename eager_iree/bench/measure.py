@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from .. import control
+from ..backends.drivers import open_driver
 from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
 from ..config import options
 from ..errors import UnsupportedOpError
 from ..lowering.call import flatten, substitute
-from ..runtime.devices import open_device
 from ..tensor.moves import wrap
 from .cases import Case
 from .timing import Contender, race, time_calls
@@ -31,7 +31,7 @@ def machine(device: str) -> dict[str, Any]:
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text("utf-8", "replace").splitlines()
         processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
-    driver = open_device(device)
+    driver = open_driver(device)
     packages = ("torch", "torch-mlir", "iree-base-runtime")
     return {
         "processor": f"{processor} ({torch.backends.cpu.get_cpu_capability()})",

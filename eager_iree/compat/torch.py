@@ -80,6 +80,11 @@ def decomposition(op: Op) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+def prim_definition(op: Op) -> Callable[..., Any] | None:
+    """One of the primitives that decompositions use, in terms of ATen's ops."""
+    return getattr(op, "impl_aten", None)
+
+
 def set_lazy_flags(tensor: torch.Tensor, conjugated: bool, negated: bool) -> None:
     torch._C._set_conj(tensor, conjugated)
     torch._C._set_neg(tensor, negated)

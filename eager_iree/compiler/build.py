@@ -4,16 +4,19 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import ClassVar
 
 from .. import interrupts
 from ..config import compile_timeout
+from ..core.source import AtenSource
 from ..core.spec import Spec
 from ..core.target import Target
 from ..errors import CompileError
-from .cache import Entry, disk_cache, symbol_for
+from .cache import Entry, disk_cache
+from .key import key_for
 from .pool import KernelRequest, pool
-from .worker import Failure, Stage
+from .worker import Failure
 
 _PROGRESS_AFTER_SECONDS = 1.0
 
@@ -24,9 +27,9 @@ class Build:
     # How long the program has stood still for the compilers, in all.
     waited_seconds: ClassVar[float] = 0.0
 
-    def __init__(self, spec: Spec, target: Target, backend: str, label: str) -> None:
-        self.symbol = symbol_for(spec, target, backend)
-        self._request = KernelRequest(target, self.symbol, spec, label, self._deliver)
+    def __init__(self, source: Spec | AtenSource, target: Target, backend: str, label: str) -> None:
+        self.symbol = key_for(source, target, backend).symbol
+        self._request = KernelRequest(target, self.symbol, source, label, self._deliver)
         self._cache = disk_cache()
         self._result: bytes | Failure | CompileError | None = None
         entry = self._cache.read(self.symbol)
@@ -36,7 +39,7 @@ class Build:
         elif entry.failure is None:
             self._result = entry.module
         else:
-            self._result = Failure(Stage(*entry.failure[:3]), entry.failure[3], transient=False)
+            self._result = Failure.restored(entry.failure)
 
     def _start(self) -> None:
         compile_timeout()  # A bad value is reported here, on the program's own thread.
@@ -48,7 +51,7 @@ class Build:
             if isinstance(result, bytes):
                 self._cache.write(self.symbol, Entry(symbols, result))
             elif not result.transient:
-                self._cache.write(self.symbol, Entry(symbols, b"", [*result.stage, result.details]))
+                self._cache.write(self.symbol, Entry(symbols, b"", result.record()))
         finally:
             self._result = result
             self._finished.set()
@@ -60,12 +63,14 @@ class Build:
             self._start()
         return self._result is not None
 
-    def module(self) -> bytes:
-        """Waits for the module that holds the kernel."""
+    def module(self, blame: Callable[[Failure], str] | None = None) -> bytes:
+        """Waits for the module that holds the kernel. `blame` says what has failed, for the error."""
         self.wait()
         self._cache.warn_if_unusable()
         if isinstance(self._result, Failure):
-            self._result = self._result.as_error(f"The kernel for {self._request.label}")
+            self._result = self._result.as_error(
+                blame(self._result) if blame else f"The kernel for {self._request.label}"
+            )
         if isinstance(self._result, CompileError):
             raise self._result.with_traceback(None)
         assert self._result is not None

@@ -9,7 +9,6 @@ Entries are machine code, so only a directory and files that no other user can w
 import contextlib
 import functools
 import hashlib
-import importlib.metadata
 import json
 import os
 import stat
@@ -20,8 +19,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..config import cache_directory, cache_limit
-from ..core.spec import Spec
-from ..core.target import Target
 
 _MAGIC = b"eager_iree kernel\n"
 _SUFFIX = ".kernel"
@@ -39,27 +36,6 @@ class Entry(NamedTuple):
     symbols: list[str]
     module: bytes
     failure: list[str] | None = None
-
-
-@functools.cache
-def _toolchain_identity() -> str:
-    digest = hashlib.sha256()
-    compiler = Path(__file__).parent
-    sources = [compiler / name for name in ("../core/elements.py", "../core/spec.py", "jobs.py", "toolchain.py")]
-    for path in sources + sorted(compiler.parent.glob("kernels/**/*.py")):
-        digest.update(path.read_bytes())
-    for package in ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
-        digest.update(importlib.metadata.version(package).encode())
-    return digest.hexdigest()
-
-
-def symbol_for(spec: Spec, target: Target, backend: str) -> str:
-    """A kernel's name in its module and in the cache: a hash of all that its code depends on.
-
-    Op rules are not part of it, since all that they decide is in the spec.
-    """
-    parts = (repr(spec), repr(target), backend, _toolchain_identity())
-    return "k" + hashlib.sha256("\n".join(parts).encode()).hexdigest()[:40]
 
 
 class CacheInfo(NamedTuple):

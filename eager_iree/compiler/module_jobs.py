@@ -1,45 +1,37 @@
-"""Worker jobs for whole modules, which take the stock road through torch-mlir and IREE's own scheduling."""
+"""Worker jobs for the tools: the stages of a graph, a module to save, and what reproducers need."""
 
+import re
+import shlex
 from collections.abc import Sequence
 
 import numpy as np
 from torch_mlir import ir
 from torch_mlir.dialects import arith
 
+from ..core.source import AtenSource
 from ..core.spec import Spec
-from ..core.target import Target
-from ..kernels.gpu import module as gpu_module
-from . import jobs, toolchain
+from ..core.target import Target, merged_flags
+from . import jobs, stock_jobs, toolchain
 from .reference_jobs import BUFFERIZE
 
-_TO_BACKEND = "torchdynamo-export-to-torch-backend-pipeline"
-_LOWERINGS = {"linalg": toolchain.TO_LINALG, "tosa": "torch-backend-to-tosa-backend-pipeline"}
-_INPUT_TYPES = {"linalg": "tm_tensor", "tosa": "tosa"}
-# No higher optimization level: its fusions overflow the stack in a transformer with dynamic sizes.
-_FLAGS = ("--iree-input-demote-f64-to-f32=false", "--iree-llvmcpu-stack-allocation-limit=65536")
 _LARGEST_SHOWN = 16
-# Otherwise they become views, whose lowering is wrong for some dynamic sizes.
-_ALWAYS_LEGAL = ("aten.flatten.using_ints", "aten.unflatten.int")
+_IREE_PHASES = {"flow": "flow", "executable": "executable-targets"}
 
 
-def _to_backend(announce: toolchain.Announce, source: str, legal: Sequence[str] = ()) -> ir.Module:
-    option = f"{{backend-legal-ops={','.join([*_ALWAYS_LEGAL, *legal])}}}"
-    return toolchain.run_passes(source, _TO_BACKEND + option, "torch backend lowering", announce)
-
-
-def _lower(announce: toolchain.Announce, source: str, pipeline: str) -> ir.Module:
-    module = _to_backend(announce, source)
-    return toolchain.run_passes(module, _LOWERINGS[pipeline], f"{pipeline} lowering", announce)
-
-
-def show_stage(announce: toolchain.Announce, source: str, stage: str, legal: Sequence[str]) -> str:
+def show_stage(
+    announce: toolchain.Announce, source: AtenSource, stage: str, legal: Sequence[str], target: Target
+) -> str:
     """The IR at one of `explain`'s stages. Ops in `legal` are kept whole for as long as there is a torch dialect."""
     if stage == "raw":
-        module = toolchain.run_passes(source, "", "parsing", announce)
+        module = toolchain.run_passes(source.text, "", "parsing", announce)
     elif stage == "torch":
-        module = _to_backend(announce, source, legal)
+        module = stock_jobs.to_backend_contract(announce, source, legal)
     else:
-        module = _lower(announce, source, "tosa" if stage == "tosa" else "linalg")
+        module = stock_jobs.lower(announce, source, stage if stage in ("tosa", "stablehlo") else "linalg")
+    if stage in _IREE_PHASES:
+        text, flags = stock_jobs.iree_input(module, target), stock_jobs.iree_flags(target, "linalg")
+        shown = toolchain.run_iree(text, flags, announce, stop=_IREE_PHASES[stage]).decode()
+        return re.sub(r'dense<"0x[0-9A-F]+">', "dense_resource<__elided__>", shown)
     if stage == "bufferized":
         module = toolchain.run_passes(module, BUFFERIZE, "bufferization", announce)
     return module.operation.get_asm(large_elements_limit=_LARGEST_SHOWN, large_resource_limit=0)
@@ -65,25 +57,35 @@ def _embed(module: ir.Module, constants: dict[int, np.ndarray], results: int) ->
         function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
 
-def build_module(
-    announce: toolchain.Announce,
-    source: str,
-    pipeline: str,
-    target: Target,
-    standalone: tuple[dict[int, np.ndarray], int] | None = None,
+def build_standalone(
+    announce: toolchain.Announce, source: AtenSource, target: Target, constants: dict[int, np.ndarray], results: int
 ) -> bytes:
-    """An IREE module with a function `main`. `standalone` holds the arguments of `_embed`."""
-    module = _lower(announce, source, pipeline)
-    if standalone is not None:
-        _embed(module, *standalone)
-    # The two projects embed different revisions of MLIR, which agree only on the generic form.
-    text = module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True, use_local_scope=True)
+    """An IREE module with a function `main`. The last two arguments are those of `_embed`."""
+    module = stock_jobs.lower(announce, source)
+    _embed(module, constants, results)
+    flags = stock_jobs.iree_flags(target, source.pipeline)
+    return toolchain.run_iree(stock_jobs.iree_input(module, target), flags, announce)
+
+
+def stock_commands(announce: toolchain.Announce, source: AtenSource, target: Target) -> list[str]:
+    """The commands that take the source, as input.mlir, to output.vmfb with the two projects' own tools."""
+    commands: dict[str, str] = {}
+
+    def record(stage: str, text: str, command: str) -> None:
+        commands[stage] = command
+        announce(stage, text, command)
+
+    stock_jobs.lower(record, source)
+    lines, last = [], "input.mlir"
+    for stage, command in commands.items():
+        name = f"{stage.split()[0]}.mlir"
+        lines.append(f"{command.removesuffix('input.mlir')}--mlir-print-op-generic {last} -o {name}")
+        last = name
+    flags = stock_jobs.iree_flags(target, source.pipeline)
     if target.gpu is not None:
-        executable = gpu_module.executable_target(target.device, target.gpu)
-        devices = f'hal.device.targets = [#hal.device.target<"{target.device}", [{executable}]> : !hal.device]'
-        body, _, end = text.rpartition("\n}) : () -> ()")
-        text = f"{body}\n}}) {{{devices}}} : () -> (){end}"
-    return toolchain.run_iree(text, [*target.flags, *_FLAGS, f"--iree-input-type={_INPUT_TYPES[pipeline]}"], announce)
+        device = " ".join(stock_jobs.device_attribute(target).split()).partition("[")[2].rpartition(" : ")[0]
+        flags = merged_flags(flags, (f"--iree-hal-target-device={device}",))
+    return [*lines, shlex.join(["iree-compile", *flags, last, "-o", "output.vmfb"])]
 
 
 def kernel_source(

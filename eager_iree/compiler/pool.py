@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from .. import interrupts
+from ..core.source import AtenSource
 from ..core.spec import Spec
 from ..core.target import Target
 from .worker import STARTING, Failure, Worker
@@ -25,9 +26,20 @@ class KernelRequest(NamedTuple):
 
     target: Target
     symbol: str
-    spec: Spec
+    source: Spec | AtenSource
     label: str
     deliver: Callable[[list[str], bytes | Failure], None]
+
+    @property
+    def company(self) -> tuple[Target, str]:
+        """Requests may share a module if this is equal. A whole graph is large enough by itself."""
+        if isinstance(self.source, Spec):
+            return self.target, "tuned"
+        return self.target, "op" if self.source.pipeline == "op" else self.symbol
+
+
+def _kind(kernel: KernelRequest) -> str:
+    return kernel.source.kind if isinstance(kernel.source, Spec) else kernel.label
 
 
 class _Job(NamedTuple):
@@ -37,7 +49,8 @@ class _Job(NamedTuple):
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, most_workers: int = _MAX_WORKERS) -> None:
+        self._most_workers = most_workers
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -76,7 +89,7 @@ class Pool:
     def _wake(self) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         backlog = len(self._kernels) >= _MIN_SPLIT * self._threads or (self._jobs and not self._idle)
-        if backlog and self._threads < min(cores, _MAX_WORKERS):
+        if backlog and self._threads < min(cores, self._most_workers):
             self._threads += 1
             self._idle += 1
             threading.Thread(target=self._serve, name="eager_iree compiler", daemon=True).start()
@@ -92,10 +105,10 @@ class Pool:
             self._idle -= 1
             if self._jobs:
                 return self._jobs.pop(0)
-            same = [kernel for kernel in self._kernels if kernel.target == self._kernels[0].target]
+            same = [kernel for kernel in self._kernels if kernel.company == self._kernels[0].company]
             shares = max(1, min(self._idle + 1, len(same) // _MIN_SPLIT + 1))
             # Products take the longest, so each share gets its part of them.
-            batch = sorted(same[: _MAX_BATCH * shares], key=lambda kernel: kernel.spec.kind)[::shares]
+            batch = sorted(same[: _MAX_BATCH * shares], key=_kind)[::shares]
             self._kernels = [kernel for kernel in self._kernels if kernel not in batch]
             self._urgent = self._urgent and bool(self._kernels)
             return batch
@@ -134,10 +147,13 @@ class Pool:
                 self._idle += 1
 
     def _build(self, batch: list[KernelRequest], call: Callable[..., Any]) -> None:
-        result = call("jobs.build_kernels", batch[0].target, [kernel[1:4] for kernel in batch])
+        job = "jobs.build_kernels" if isinstance(batch[0].source, Spec) else "stock_jobs.build_modules"
+        result = call(job, batch[0].target, [kernel[1:4] for kernel in batch])
         if isinstance(result, Failure) and len(batch) > 1:
-            for kernel in batch:
-                self._build([kernel], call)
+            # Halving finds a bad kernel in few compiles, but one that hangs would take its time limit in each.
+            size = 1 if result.transient else -(-len(batch) // 2)
+            for start in range(0, len(batch), size):
+                self._build(batch[start : start + size], call)
             return
         with self._changed:
             self.outstanding -= len(batch)

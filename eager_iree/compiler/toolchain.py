@@ -1,18 +1,19 @@
 """The calls into torch-mlir and IREE. They can crash or hang, so only worker processes import this."""
 
-import ctypes
 import functools
 import re
 import shlex
+import subprocess
 from collections.abc import Callable, Sequence
 
-from iree.compiler.api import Output, Session, Source, ctypes_dl
+from iree.compiler.api import Output, Session, Source
 from torch_mlir import ir, passmanager
 from torch_mlir.dialects import torch as torch_dialect
 
+from ..compat import iree_compiler
 from ..core.target import Target
 
-# The importer gives every value its type, and refining them again takes 0.2 s per kernel.
+# The importers give every value its type, and refining them again takes 0.2 s per kernel.
 TO_BACKEND = "torch-function-to-torch-backend-pipeline{shape-dtype-refine=false}"
 TO_LINALG = "torch-backend-to-linalg-on-tensors-backend-pipeline"
 
@@ -55,21 +56,28 @@ def run_iree(source: str, flags: Sequence[str], announce: Announce, start: str =
     command = shlex.join(["iree-compile", *flags, *phases, "input.mlir", "-o", "output.vmfb"])
     announce("IREE compilation", source, command)
     session = Session()
-    session.set_flags(*flags)
+    try:
+        session.set_flags(*flags)
+    except ValueError:
+        return _run_iree_tool(source, [*flags, *phases])
     invocation = session.invocation()
     invocation.enable_console_diagnostics()
-    for end, phase in (("From", start), ("To", stop)):
-        if phase:
-            # The Python API leaves out these two functions of the C API.
-            setter = getattr(ctypes_dl._dylib, f"ireeCompilerInvocationSetCompile{end}Phase")
-            setter.argtypes, setter.restype = [ctypes.c_void_p, ctypes.c_char_p], None
-            setter(invocation._inv_p, phase.encode())
+    iree_compiler.set_phases(invocation, start, stop)
     parsed = invocation.parse_source(Source.wrap_buffer(session, source.encode(), buffer_name="input.mlir"))
     if not (parsed and invocation.execute()):
         raise StageFailure("")
     output = Output.open_membuffer()
     (invocation.output_ir if stop else invocation.output_vm_bytecode)(output)
     return bytes(output.map_memory())
+
+
+def _run_iree_tool(source: str, flags: Sequence[str]) -> bytes:
+    """Many flags are global to a process, and no session takes them. The stock tool takes them all."""
+    tool = iree_compiler.bundled_tool("iree-compile") or "iree-compile"
+    done = subprocess.run([tool, *flags, "-"], input=source.encode(), capture_output=True, check=False)
+    if done.returncode:
+        raise StageFailure(done.stderr.decode(errors="replace") or f"iree-compile exited ({done.returncode})")
+    return done.stdout
 
 
 @functools.cache

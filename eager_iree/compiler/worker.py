@@ -18,6 +18,7 @@ from ..config import compile_timeout
 from ..errors import CompileError
 
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE, signal.SIGILL, signal.SIGBUS)
+_DIED = "the compiler died of"
 # Signs that the machine is to blame, not the input. IREE's linker needs temporary files and a process.
 _CIRCUMSTANCES = re.compile(
     r"serialize executable|out of memory|bad_alloc|No space left|^(Memory|OS|Permission|Import|ModuleNotFound)Error",
@@ -44,6 +45,19 @@ class Failure(Exception):
     def __init__(self, stage: Stage, details: str, transient: bool) -> None:
         super().__init__(details)
         self.stage, self.details, self.transient = stage, details, transient
+
+    def record(self) -> list[str]:
+        """What the disk cache keeps of it."""
+        return [*self.stage, self.details]
+
+    @classmethod
+    def restored(cls, record: list[str]) -> "Failure":
+        return cls(Stage(*record[:3]), record[3], transient=False)
+
+    @property
+    def is_rejection(self) -> bool:
+        """Whether the compiler refused its input in good order, rather than crashed or hung."""
+        return not self.transient and not self.details.startswith(_DIED)
 
     def as_error(self, label: str) -> CompileError:
         """The user's error, after writing the step's input and command to a directory."""
@@ -148,7 +162,7 @@ class Worker:
             cause = f"the compiler gave no answer for {self._timed_out_after} s (see EAGER_IREE_COMPILE_TIMEOUT)"
         elif code < 0:
             names = {member.value: member.name for member in signal.Signals}
-            cause = f"the compiler died of {names.get(-code, f'signal {-code}')}"
+            cause = f"{_DIED} {names.get(-code, f'signal {-code}')}"
         else:
             cause = f"the compiler exited ({code})"
         self.crashed = -code in _CRASHES

@@ -3,7 +3,6 @@ user's `__main__`."""
 
 import ctypes
 import importlib
-import importlib.util
 import os
 import pickle
 import shlex
@@ -35,11 +34,9 @@ def _shield_linker() -> None:
     """IREE starts its linker through a shell, without quoting the linker's path or its temporary files."""
     if "TMPDIR" in os.environ:
         os.environ["TMPDIR"] = _plain_name(os.environ["TMPDIR"])
-    compiler = importlib.util.find_spec("iree.compiler")
-    if compiler is not None and compiler.origin is not None:
-        linker = Path(compiler.origin).with_name("_mlir_libs") / "iree-lld"
-        if linker.exists():
-            os.environ.setdefault("IREE_LLVM_EMBEDDED_LINKER_PATH", _plain_name(str(linker)))
+    linker = importlib.import_module("eager_iree.compat.iree_compiler").bundled_tool("iree-lld")
+    if linker is not None:
+        os.environ.setdefault("IREE_LLVM_EMBEDDED_LINKER_PATH", _plain_name(str(linker)))
 
 
 def main() -> None:
@@ -47,9 +44,9 @@ def main() -> None:
     requests, replies = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.path[:] = pickle.load(requests)
-    _shield_linker()
     package = sys.modules["eager_iree"] = types.ModuleType("eager_iree")
     package.__path__ = [str(Path(__file__).parents[1])]
+    _shield_linker()
     toolchain = importlib.import_module("eager_iree.compiler.toolchain")
 
     def send(*message: object) -> None:

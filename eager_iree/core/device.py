@@ -1,12 +1,13 @@
 """All that the core sees of a device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
 
-from .program import Program
+from .program import Invoke, Program
+from .source import AtenSource
 from .spec import Kind, Number, Spec
 from .storage import Storage
 
@@ -14,24 +15,29 @@ from .storage import Storage
 Array: TypeAlias = Any
 # Runs a kernel whose scalars are in place. It returns the arrays that it wrote, unless it wrote them in place.
 Launcher = Callable[[Sequence[Array]], Sequence[Array] | None]
+# Calls an upstream module on its operands, and returns arrays for its results.
+Invoker = Callable[[Sequence[Array | Number]], Sequence[Array]]
+Lowering = Literal["tuned", "upstream"]
 
 # Below this size a copy is as quick as borrowing.
 BORROW_BYTES = 1 << 14
 
 
 class Capabilities(NamedTuple):
-    """`kinds` are the kernels that a device runs. With `host_memory`, its arrays have addresses on the host."""
+    """`kinds` are the tuned kernels that a device runs, and `lowering` is the way that its ops take. With
+    `host_memory`, its arrays have addresses on the host."""
 
     kinds: frozenset[Kind]
     host_memory: bool = False
     float64: bool = True
+    lowering: Lowering = "tuned"
 
 
 class Kernel(Protocol):
     """The code for one source, which may still be with the compiler."""
 
     @property
-    def source(self) -> Spec:
+    def source(self) -> Spec | AtenSource:
         """What was really compiled, which a backend may have changed."""
 
     def ready(self) -> bool: ...
@@ -39,8 +45,21 @@ class Kernel(Protocol):
     def wait(self) -> None:
         """Returns once it is ready, or has failed to compile. Signal handlers may run meanwhile."""
 
+
+class TunedKernel(Kernel, Protocol):
+    @property
+    def source(self) -> Spec: ...
+
     def bind(self, scalars: Sequence[Number]) -> Launcher:
         """Raises `CompileError`."""
+
+
+class UpstreamKernel(Kernel, Protocol):
+    @property
+    def source(self) -> AtenSource: ...
+
+    def invoker(self, step: Invoke) -> Invoker:
+        """It takes the slots' arrays in whatever shape they have. It, and this, may raise `CompileError`."""
 
 
 class RunFailure(Exception):
@@ -61,7 +80,7 @@ class Runner(Protocol):
     program: Program
 
     def kernels(self) -> list[Kernel]:
-        """One for each launch. Raises `CompileError`."""
+        """One for each launch and invocation. Raises `CompileError`."""
 
     def ready(self) -> bool:
         """Whether it would run without waiting for a compiler."""
@@ -93,8 +112,8 @@ class Device(Protocol):
     def download(self, array: Array, start: int, stop: int) -> torch.Tensor:
         """A uint8 tensor that owns a copy of this range of bytes."""
 
-    def overwrite(self, array: Array, start: int, data: torch.Tensor) -> None:
-        """Puts the bytes `data` at byte `start`."""
+    def overwrite(self, array: Array, start: int, data: torch.Tensor) -> Array:
+        """Puts the bytes `data` at byte `start`, and returns the array, or a new one to be used in its place."""
 
     def is_set(self, flag: Array) -> bool:
         """Whether the int32 that an array starts with is not zero."""

@@ -4,13 +4,17 @@ Its *slots* number storages: the operands', then the results', then temporaries.
 call to call: each operand's offset, then the call's numbers.
 """
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from . import dtypes
+from .source import AtenSource
 from .spec import Number, Spec
+
+_MOST_SHOWN = 6
 
 
 class Allocate(NamedTuple):
@@ -62,6 +66,51 @@ class Launch(NamedTuple):
         return f"{written} <- {spec.kind}[{sizes}] {' '.join(ops) or 'copy'} ({', '.join(read)})"
 
 
+class Dense(NamedTuple):
+    """All of a slot, as a row-major array. A size of None is one that only the kernel knows."""
+
+    slot: int
+    shape: tuple[int | None, ...]
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"%{self.slot}: {str(self.dtype).removeprefix('torch.')}[{sizes}]"
+
+
+class Scalar(NamedTuple):
+    """A number: the call's `value` of that position, or else `constant`. With a `dtype` it is passed as an array of
+    no dimensions."""
+
+    value: int | None
+    constant: Number = 0
+    dtype: torch.dtype | None = None
+
+    def number(self, values: Sequence[Number]) -> Number:
+        return self.constant if self.value is None else values[self.value]
+
+    def __str__(self) -> str:
+        return repr(self.constant) if self.value is None else f"${self.value}"
+
+
+class Invoke(NamedTuple):
+    """Calls a module of the upstream lowering, which gives its `results` new arrays. One of them may be an operand's
+    slot only on a device whose arrays are never written in place."""
+
+    source: AtenSource
+    operands: tuple[Dense | Scalar, ...]
+    results: tuple[Dense, ...]
+
+    @property
+    def written(self) -> list[int]:
+        return [result.slot for result in self.results]
+
+    def __str__(self) -> str:
+        ops = dict.fromkeys(re.findall(r"= torch\.(aten\.[\w.]+)", self.source.text))
+        named = " ".join(ops) if len(ops) <= _MOST_SHOWN else f"{len(ops)} kinds of op"
+        return f"{', '.join(map(str, self.results))} <- invoke {named} ({', '.join(map(str, self.operands))})"
+
+
 class Check(NamedTuple):
     """Stops the program if the int32 that a slot starts with is not zero. No operand has been written by then."""
 
@@ -81,7 +130,7 @@ class Release(NamedTuple):
         return f"release %{self.slot}"
 
 
-Step = Allocate | Launch | Check | Release
+Step = Allocate | Launch | Invoke | Check | Release
 
 
 class Program(NamedTuple):
@@ -94,12 +143,13 @@ class Program(NamedTuple):
 
     @property
     def slots(self) -> int:
-        allocated = (step.slot + 1 for step in self.steps if type(step) is Allocate)
-        return max(self.operands + self.results, max(allocated, default=0))
+        made = [step.slot for step in self.steps if type(step) is Allocate]
+        made += [slot for step in self.steps if type(step) is Invoke for slot in step.written]
+        return max(self.operands + self.results, max(made, default=-1) + 1)
 
     def writes(self, step: Step) -> list[int]:
         """The operands that a step changes."""
-        return [slot for slot in step.written if slot < self.operands] if type(step) is Launch else []
+        return [slot for slot in step.written if slot < self.operands] if isinstance(step, Launch | Invoke) else []
 
     @property
     def written(self) -> set[int]:

@@ -41,6 +41,14 @@ class Target(NamedTuple):
         return self.gpu is not None
 
 
+def merged_flags(ours: tuple[str, ...], theirs: tuple[str, ...]) -> tuple[str, ...]:
+    """Both sets of flags, without those of `ours` that `theirs` set again."""
+    names = {flag.lstrip("-").partition("=")[0] for flag in theirs}
+    if "iree-llvmcpu-target-triple" in names:  # Our choice of processor is for this machine's architecture.
+        names.add("iree-llvmcpu-target-cpu")
+    return (*(flag for flag in ours if flag.lstrip("-").partition("=")[0] not in names), *theirs)
+
+
 @functools.cache
 def _host_identity() -> str:
     try:

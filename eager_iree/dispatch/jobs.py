@@ -29,6 +29,10 @@ class _NotCompiled(CompileError, UnsupportedOpError):
     """In strict mode, a kernel that does not compile is also an op that cannot run."""
 
 
+def not_compiled(name: str, cause: CompileError) -> CompileError:
+    return _NotCompiled(f"{name} cannot run on IREE. {cause}", cause.stage, cause.reproducer, cause.transient)
+
+
 class Origin(NamedTuple):
     """The thread that made a call, and what was set there at the time. Deferred work may run on any thread."""
 
@@ -101,8 +105,7 @@ class Job(NamedTuple):
         """Repeats the call in PyTorch, which raises its own error if the call is to blame."""
         call, strict = self.plan.call, self.origin.strict
         if strict and isinstance(cause, CompileError):
-            message = f"{call.signature.name} cannot run on IREE. {cause}"
-            raise _NotCompiled(message, cause.stage, cause.reproducer, cause.transient)
+            raise not_compiled(call.signature.name, cause)
         places = zip(self.storages, call.operands, self.values)
         tensors = [new_tensor(storage, operand.layout, int(offset)) for storage, operand, offset in places]
         args, kwargs = call.fill(tensors, self.values[len(tensors) :])

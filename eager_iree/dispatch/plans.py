@@ -145,6 +145,12 @@ class Planner:
         signature, args, kwargs = call.signature, invocation.args, invocation.kwargs
         positional, named = bind(signature.op, signature.form, args, kwargs)
         call.rule = next((r for r in signature.rules if r.when is None or r.when(*positional, **named)), None)
+        is_upstream = call.device.capabilities.lowering == "upstream"
+        if is_upstream:
+            from . import upstream  # It imports torch-mlir.
+
+            if (early := upstream.early_plan(call, self._dispatch)) is not None:
+                return early
         if call.rule is None:
             return FallbackPlan("it has no rule for these arguments" if signature.rules else "it has no rule")
         if call.rule.composite and any(operand.layout.dtype.is_complex for operand in call.operands):
@@ -159,9 +165,11 @@ class Planner:
         description = describe(call, invocation.numbers, rehearse)
         if any(call.operands[i].layout.meta != m for i, m in zip(call.slots(signature.targets), description.targets)):
             return ResizePlan(description.targets, self)
-        if call.rule.composite:
-            return CompositePlan(call, description, self._dispatch)
         try:
+            if is_upstream:
+                return upstream.plan(call, description, self._dispatch)
+            if call.rule.composite:
+                return CompositePlan(call, description, self._dispatch)
             return KernelPlan(rules.lower(call, description), description)
         except Unsupported as reason:
             return FallbackPlan(str(reason))

@@ -40,7 +40,7 @@ def read_bytes(device: Device, storage: Storage, start: int, stop: int) -> torch
 def write_bytes(device: Device, storage: Storage, start: int, data: torch.Tensor) -> None:
     if len(data):
         note_write(storage)
-        device.overwrite(usable(storage.data), start, data)
+        storage.data = device.overwrite(usable(storage.data), start, data)
 
 
 def view_bytes(data: torch.Tensor, layout: Layout, start: int = 0) -> torch.Tensor:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import iree.runtime as rt
 import ml_dtypes
 import numpy as np
 import torch
 
+from ..compat.iree_runtime import LazyDeviceArray
 from .memory import Block
 
 if TYPE_CHECKING:
@@ -21,15 +22,12 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-class BlockArray(rt.DeviceArray):
+class BlockArray(LazyDeviceArray):
     """An array in a block of device memory. A pooled block goes back with the last array that shows it.
 
-    Making one is on every op's path, so what `DeviceArray` sets up in advance is made on demand.
     `to_host` copies: a mapping could outlive the array, and see the block's next use.
     """
 
-    _implicit_host_transfer = True
-    _override_dtype = _mapped_memory = _host_array = None
     parent: BlockArray | None = None
     start = 0
 
@@ -54,21 +52,16 @@ class BlockArray(rt.DeviceArray):
     def shape(self) -> list[int]:
         return list(self.size)
 
-    @property
-    def _device(self) -> rt.HalDevice:
+    def hal_device(self) -> rt.HalDevice:
         return self.owner.hal
 
-    @property
-    def _buffer_view(self) -> rt.HalBufferView:
+    def finished_view(self) -> rt.HalBufferView:
         self.owner.synchronize()
         element_type = rt.dtypes.map_dtype_to_hal_element_type(self.dtype)
         return rt.HalBufferView(self.block.buffer, self.shape, element_type)
 
-    def _transfer_to_host(self, implicit: bool) -> np.ndarray:
+    def copy_to_host(self) -> np.ndarray:
         data = np.empty(self.nbytes, np.uint8)
         if self.nbytes:
             self.owner.download(self, data)
         return data.view(self.dtype).reshape(self.size)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.to_host(), dtype)

@@ -13,6 +13,7 @@ import iree.runtime as rt
 import numpy as np
 import torch
 
+from ..compat import iree_runtime
 from ..core.device import Launcher
 from ..core.elements import ELEMENTS
 from ..core.spec import Grid, Spec
@@ -28,7 +29,7 @@ T = TypeVar("T")
 def keep_forever(handle: T) -> T:
     """A buffer that outlives its device crashes when it is freed, and exit frees them in any order."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(handle))
-    rt._binding.disable_leak_checker()
+    iree_runtime.disable_leak_checker()
     return handle
 
 
@@ -65,7 +66,7 @@ class HalDevice:
     @classmethod
     def on_host(cls, driver: str) -> "HalDevice":
         """A new device of one of IREE's CPU drivers, set up by the runtime flags as they are now."""
-        return cls(rt._binding.create_hal_driver(driver), rt.HalDriver.create_default_device)
+        return cls(iree_runtime.create_hal_driver(driver), rt.HalDriver.create_default_device)
 
     def load(self, module: bytes) -> tuple[rt.VmContext, rt.VmModule]:
         vm_module = rt.VmModule.copy_buffer(_INSTANCE, module)
@@ -121,6 +122,11 @@ class Driver(abc.ABC):
         if len(data):
             self.upload(array, data)
         return array
+
+    def try_loading(self, module: bytes) -> None:
+        """Raises what IREE's runtime has against a module."""
+        with self.activate():
+            self.hal_device.load(module)
 
     def owns(self, array: object) -> bool:
         return getattr(array, "owner", None) is self

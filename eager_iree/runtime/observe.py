@@ -1,12 +1,14 @@
 """Shows programs to listeners, and launches to `torch.profiler` and to timers. None of it runs unless asked for."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ..compat import torch as internals
+from ..config import Settings, settings
 from ..core.device import Device, Runner
 from ..core.spec import Number
 from ..core.storage import Storage
@@ -27,11 +29,14 @@ class Run(NamedTuple):
 timers: list[Callable[[str, float], None]] = []
 # Each belongs to one thread.
 listeners: list[tuple[int, Callable[[Run], None]]] = []
+# Each belongs to the thread with those settings. It gets a fused region or a whole graph's call, and the function
+# that runs it, and returns what that does.
+watchers: list[tuple[Settings, Callable[[Any, Callable[[], Any]], Any]]] = []
 
 
 def is_on() -> bool:
     """Whether runs must be announced, and launches `timed`."""
-    return internals.is_profiling() or bool(timers or listeners)
+    return internals.is_profiling() or bool(timers or listeners or watchers)
 
 
 @contextlib.contextmanager
@@ -43,6 +48,24 @@ def listening(listener: Callable[[Run], None]) -> Iterator[None]:
         yield
     finally:
         listeners.remove(entry)
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Inside, this thread's work that is larger than an op passes through `watcher`, whichever thread runs it."""
+    entry = settings(), watcher
+    watchers.append(entry)
+    try:
+        yield
+    finally:
+        watchers.remove(entry)
+
+
+def watched(origin: Settings, work: object, run: Callable[[], T]) -> T:
+    for thread, watcher in watchers:
+        if thread is origin:
+            run = functools.partial(watcher, work, run)
+    return run()
 
 
 def announce(run: Run) -> None:

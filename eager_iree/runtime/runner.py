@@ -2,13 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 
-from ..core.device import Array, CheckFailed, Device, Kernel, RunFailure
-from ..core.program import Allocate, Check, Launch, Program, Release, Step
+from ..compat import torch as internals
+from ..core.device import Array, CheckFailed, Device, Kernel, RunFailure, TunedKernel, UpstreamKernel
+from ..core.program import Allocate, Check, Dense, Invoke, Launch, Program, Release, Scalar, Step
+from ..core.source import AtenSource
 from ..core.spec import Number, Spec
-from ..core.storage import Storage, note_write
+from ..core.storage import Storage, note_write, usable
 from ..counters import counters
 from ..errors import CompileError
 from . import observe
@@ -22,7 +25,7 @@ _Bound = tuple[Step, Callable[..., Array]]
 class ProgramRunner:
     """`compile(source, name)` gives the device's kernel for a source."""
 
-    def __init__(self, program: Program, device: Device, compile: Callable[[Spec, str], Kernel]) -> None:
+    def __init__(self, program: Program, device: Device, compile: Callable[[Spec | AtenSource, str], Kernel]) -> None:
         self.program, self._device, self._compile = program, device, compile
         self._temporaries = range(program.slots - program.operands - program.results)
         self._written = program.written
@@ -34,7 +37,7 @@ class ProgramRunner:
     def kernels(self) -> list[Kernel]:
         if self._kernels is None:
             name, steps = self.program.name, self.program.steps
-            self._kernels = [self._compile(step.source, name) for step in steps if type(step) is Launch]
+            self._kernels = [self._compile(step.source, name) for step in steps if isinstance(step, Launch | Invoke)]
         return self._kernels
 
     def ready(self) -> bool:
@@ -53,7 +56,9 @@ class ProgramRunner:
 
         def action(step: Step) -> Callable[..., Array]:
             if type(step) is Launch:
-                return next(kernels).bind(step.completed(values))
+                return cast(TunedKernel, next(kernels)).bind(step.completed(values))
+            if type(step) is Invoke:
+                return self._bind_invocation(step, cast(UpstreamKernel, next(kernels)), values)
             return device.allocator(step.length, step.dtype) if type(step) is Allocate else device.is_set
 
         bound = [(step, action(step)) for step in self.program.steps]
@@ -61,6 +66,25 @@ class ProgramRunner:
             self._bound = {}
         self._bound[values] = bound
         return bound
+
+    def _bind_invocation(
+        self, step: Invoke, kernel: UpstreamKernel, values: tuple[Number, ...]
+    ) -> Callable[..., Array]:
+        invoke = kernel.invoker(step)
+        numbers = {i: self._number(x.number(values), x.dtype) for i, x in enumerate(step.operands) if type(x) is Scalar}
+
+        def run(slots: Sequence[Storage]) -> Sequence[Array]:
+            operands = enumerate(step.operands)
+            return invoke([usable(slots[x.slot].data) if type(x) is Dense else numbers[i] for i, x in operands])
+
+        return run
+
+    def _number(self, number: Number, dtype: torch.dtype | None) -> Array | Number:
+        if dtype is None:
+            return number
+        with internals.unobserved():
+            wide = torch.tensor([number], dtype=torch.float64 if type(number) is float else None, device="cpu")
+            return self._device.upload(wide.to(dtype))
 
     def run(self, storages: Sequence[Storage], values: tuple[Number, ...]) -> None:
         number = -1
@@ -80,6 +104,10 @@ class ProgramRunner:
                             slots[slot].data = array
                 elif type(step) is Allocate:
                     slots[step.slot].data = action()
+                elif type(step) is Invoke:
+                    for slot, array in zip(step.written, action(slots), strict=True):
+                        slots[slot].data = array
+                    counters.launches += 1
                 elif type(step) is Release:
                     slots[step.slot].data = None
                 elif type(step) is Check and action(slots[step.slot].data):
@@ -90,4 +118,4 @@ class ProgramRunner:
     def _observed(self, bound: list[_Bound], storages: Sequence[Storage], values: tuple[Number, ...]) -> list[_Bound]:
         observe.announce(observe.Run(self, storages, values))
         name, device = self.program.name, self._device
-        return [(step, observe.timed(name, device, run) if type(step) is Launch else run) for step, run in bound]
+        return [(s, observe.timed(name, device, run) if isinstance(s, Launch | Invoke) else run) for s, run in bound]

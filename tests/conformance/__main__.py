@@ -3,6 +3,7 @@
     python -m tests.conformance                                  # float32
     python -m tests.conformance --match '^(sort|topk)$' --columns float32,int64,gradients --samples 0
     python -m tests.conformance --device vulkan --every 10
+    python -m tests.conformance --columns upstream               # float32 on the upstream lowering
     python -m tests.conformance --metadata --columns float32,gradients
     python -m tests.conformance --columns all --jobs 2 --results sweep.jsonl --page docs/ops.md
 
@@ -11,7 +12,7 @@ form and with `--large`.
 
 With `--results`, a second run goes on where the first stopped; add `--retry` to repeat its surprises.
 The exit status is 1 if an entry is wrong, crashes, is computed on the host without a fallback being counted, or
-departs from the table in `expected.py`.
+departs from the table in `expected.py`. In the upstream column, wrong values and fallbacks are findings, not failures.
 """
 
 import argparse
@@ -27,7 +28,7 @@ from pathlib import Path
 from . import report
 from .expected import surprise
 
-COLUMNS = ("float32", "int64", "bool", "bfloat16", "float64", "gradients")
+COLUMNS = ("float32", "int64", "bool", "bfloat16", "float64", "gradients", "upstream")
 _FORMS, _MORE_FORMS = "strided,inplace,out,errors,channels_last", "misfits,grown"
 # This many entries are launched before any result is read.
 _GROUP = 16
@@ -38,7 +39,7 @@ def _parse():
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("--device", help="an IREE device (default: EAGER_IREE_DEVICE, or cpu)")
-    add("--columns", "--dtypes", default="float32", help="dtypes and 'gradients', with commas; or 'all'")
+    add("--columns", "--dtypes", default="float32", help="dtypes, 'gradients' and 'upstream', with commas; or 'all'")
     add("--match", default="", help="a regular expression to search for in entries' names")
     add("--every", type=int, default=1, help="take every Nth entry")
     add("--samples", type=int, default=4, help="samples per entry, evenly spread; 0 for all (default: 4)")
@@ -81,14 +82,14 @@ def _work(options):
 
     from ..backends.numpy_backend import NumpyBackend
     from .cases import ENTRIES, applies
-    from .judge import judge
+    from .judge import device_for, judge
 
     faulthandler.enable()
     if options.large or options.metadata:
         metadata.SMALL = 0
-    device = NumpyBackend() if options.metadata else options.device
     known = _read(options.results)
     for column in options.columns:
+        device = device_for(column, NumpyBackend() if options.metadata else options.device)
         names = [name for name, entry in ENTRIES.items() if applies(entry, column) and re.search(options.match, name)]
         names = names[:: options.every][options.shard :: options.jobs]
         status = {name: known.get((name, column), {}).get("status", "new") for name in names}

@@ -31,7 +31,7 @@ class Case(NamedTuple):
 
 
 def dtype_of(column):
-    return torch.float32 if column == "gradients" else getattr(torch, column)
+    return torch.float32 if column in ("gradients", "upstream") else getattr(torch, column)
 
 
 def applies(entry, column):
@@ -197,7 +197,7 @@ def cases_of(entry, column, limit, forms):
     for case in cases[: len(samples)] if not tensors_in(arguments) else [largest] if "out" in forms else []:
         if entry.supports_out and (with_out := _with_out(entry, case.arguments)):
             cases.append(Case(f"{case.label}, out=", with_out, case.arguments))
-    if "errors" in forms and column == "float32" and entry.error_inputs_func is not None:
+    if "errors" in forms and column in ("float32", "upstream") and entry.error_inputs_func is not None:
         errors = _spread(list(enumerate(entry.error_inputs("cpu", set_seed=False))), limit and _MOST_ERRORS)
         invalid = [Case(f"error {number}", call, _arguments(error.sample_input)) for number, error in errors]
         cases += invalid

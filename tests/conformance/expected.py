@@ -42,6 +42,8 @@ def reason_for(name, column):
 
 def surprise(name, column, status, note):
     """Says how a verdict departs from the table, if it does."""
+    if column == "upstream":  # What torch-mlir and IREE cannot do is the column's subject.
+        return f"{name} [{column}] {status}: {note}" if status in ("crash", "host") else None
     listed = reason_for(name, column) is not None
     if status in ("wrong", "crash", "host") or (status == "fallback" and not listed):
         return f"{name} [{column}] {status}: {note}"

@@ -10,6 +10,7 @@
 | `plain`    | the op takes no tensor that can be wrapped, so it never reaches the dispatcher |
 | `skipped`  | eager cannot run it on the CPU                                                 |
 | `wrong`    | a case disagrees                                                               |
+| `uncompiled` | on the upstream lowering, torch-mlir crashed on a module or IREE failed on it |
 | `crash`    | the process died or hung                                                       |
 """
 
@@ -98,6 +99,7 @@ class Trial:
 
     def __init__(self, name, column, limit, forms, device, values):
         self.entry, self.outcomes, self._values = ENTRIES[name], [], values
+        self._column, self._late_errors = column, []
         self.reasons, self.reached, self.runs, self.draws = {}, False, False, False
         self._place = functools.partial(eager_iree.wrap, device=device)
         for case in cases_of(self.entry, column, limit, forms):
@@ -129,6 +131,7 @@ class Trial:
         try:
             actual = snapshot(actual)
         except Exception as error:  # A deferred op failed.
+            self._late_errors.append(error)
             return f"reading its results gives {_describe(error)}"
         exact = functools.cache(lambda: _in_float64(case))
         return difference(self.entry, actual, snapshot(expected), case.arguments[0], exact, self._values)
@@ -143,11 +146,21 @@ class Trial:
             return "view"
         return "noise" if costs["draws"] and _is_pure_noise(case) else "host"
 
+    def _compile_failure(self):
+        """The step that failed and the start of its message, if a case met a `CompileError`."""
+        for error in (*(actual for _, actual, _ in self.outcomes), *self._late_errors):
+            if isinstance(error, eager_iree.CompileError):
+                op, message = re.search(r"for (\S+) failed in [^:]*: (.*)", str(error)).groups()
+                return f"{op}, in {error.stage}: {message.rpartition('error: ')[2]}"
+        return None
+
     def verdict(self):
         """The status, and a note on it."""
         if not self.runs:
             return "skipped", _describe(self.outcomes[0][2]) if self.outcomes else "it has no samples"
         faults = [f"{case.label}: {text}" for case, *rest in self.outcomes if (text := self._difference(case, *rest))]
+        if self._column == "upstream" and (broken := self._compile_failure()):
+            return "uncompiled", broken
         if faults:
             return "wrong", " | ".join(fault[:300] for fault in faults[:2]) + f" ({len(faults)}/{len(self.outcomes)})"
         if self.reasons:
@@ -163,6 +176,12 @@ class Trial:
         return "noise" if "noise" in found else "view", ""
 
 
+def device_for(column, device):
+    if column != "upstream":
+        return device
+    return eager_iree.EagerModeIREELinalgOnTensorsBackend(device, lowering="upstream")
+
+
 def judge(names, column, limit, forms=FORMS, device=None, values=True):
     """Each entry's status and note. Without `values`, only errors, dtypes, shapes and strides are compared."""
     with warnings.catch_warnings():
@@ -171,6 +190,6 @@ def judge(names, column, limit, forms=FORMS, device=None, values=True):
         verdicts = {name: trial.verdict() for name, trial in trials.items()}
     # A deferred op's error may surface in the entry after it.
     for name, (status, note) in verdicts.items():
-        if len(names) > 1 and status == "wrong" and "Compile" in note:
+        if len(names) > 1 and (status == "uncompiled" or (status == "wrong" and "Compile" in note)):
             verdicts |= judge([name], column, limit, forms, device, values)
     return verdicts

@@ -5,7 +5,7 @@ import collections
 from .expected import reason_for
 
 UNFINISHED = ("new", "running", "alone")
-_STATUSES = {"iree": "IREE"} | {status: status for status in ("view", "noise", "fallback", "plain")}
+_STATUSES = {"iree": "IREE"} | {status: status for status in ("view", "noise", "fallback", "uncompiled", "plain")}
 _STATUSES |= {status: f"**{status}**" for status in ("host", "wrong", "crash")} | {"skipped": "skipped"}
 
 _INTRODUCTION = """\

@@ -9,10 +9,11 @@ from tests.tools.support import mlp
 def test_the_mlp_at_each_stage():
     explanation = explain(mlp(), torch.randn(32, 784))
     marks = {"raw": "torch.aten.mm", "torch": "torch.aten.mm", "linalg": "linalg.matmul", "tosa": "tosa.matmul"}
-    marks["bufferized"] = "memref<32x784xf32>"
+    marks |= {"stablehlo": "stablehlo.dot", "bufferized": "memref<32x784xf32>"}
+    marks |= {"flow": "flow.dispatch", "executable": "llvm.func"}
     assert list(explanation.stages) == list(marks)
     for stage, text in explanation.stages.items():
-        assert marks[stage] in text and len(text) < 30_000 and text in str(explanation)
+        assert marks[stage] in text and (len(text) < 30_000 or stage == "executable") and text in str(explanation)
         assert ("torch.aten" in text) == (stage in ("raw", "torch"))
     assert "tensor<" not in explanation.stages["bufferized"] and eager_iree.stats().launches == 0
 

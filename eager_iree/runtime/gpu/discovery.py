@@ -6,6 +6,7 @@ from typing import Any
 
 import iree.runtime as rt
 
+from ...compat import iree_runtime
 from ...core.target import Gpu, override, override_variable
 from ...errors import DeviceUnavailableError, EagerIREEError
 from ..hal import HalDevice, keep_forever
@@ -23,7 +24,7 @@ _OPTIONAL_TYPES = {"f64", "i16", "i8"}
 
 @functools.cache
 def _driver(kind: str) -> rt.HalDriver:
-    return keep_forever(rt._binding.create_hal_driver(kind))
+    return keep_forever(iree_runtime.create_hal_driver(kind))
 
 
 def list_gpus(kind: str) -> list[dict[str, Any]]:
@@ -39,8 +40,12 @@ def list_gpus(kind: str) -> list[dict[str, Any]]:
 
 
 def overridden(kind: str, gpu: Gpu) -> Gpu:
-    """Applies settings such as ``sm_80`` or ``without=f64+i8,max_bindings=8`` from the environment."""
-    for setting in filter(None, override(kind).replace(" ", "").split(",")):
+    return with_settings(kind, gpu, override(kind), override_variable(kind))
+
+
+def with_settings(kind: str, gpu: Gpu, settings: str, origin: str) -> Gpu:
+    """Applies settings such as ``sm_80`` or ``without=f64+i8,max_bindings=8``, which came from `origin`."""
+    for setting in filter(None, settings.replace(" ", "").split(",")):
         name, _, value = setting.partition("=")
         lacking = set(filter(None, value.split("+")))
         if kind == "cuda" and setting in cuda_info.ARCHITECTURES:
@@ -52,7 +57,7 @@ def overridden(kind: str, gpu: Gpu) -> Gpu:
         else:
             known = [*(cuda_info.ARCHITECTURES if kind == "cuda" else ()), "without=f64+i16+i8"]
             known += [f"{number}=N" for number in _NUMBERS]
-            raise EagerIREEError(f"{override_variable(kind)} has the setting {setting!r}: use {', '.join(known)}")
+            raise EagerIREEError(f"{origin} has the setting {setting!r}: use {', '.join(known)}")
     return gpu
 
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._export.converter import TS2EPConverter
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental import _config as fx_config
 
 from ...compat import torch as internals
+from ...compat import tracing
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import CompileError
 from ...tensor.enable import suspended
@@ -79,25 +78,11 @@ class _Flat(torch.nn.Module):
         return self.function(tensors)
 
 
-class _ToFx(TS2EPConverter):
-    """Stops at the FX module, before the converter's own export ties sizes down."""
-
-    def retrace_as_exported_program(self, gm: torch.fx.GraphModule, name_to_constant: dict[str, Any]) -> Any:
-        self.module = gm
-        return self
-
-    @property
-    def state_dict(self) -> dict[str, Any]:
-        return self.name_to_param | self.name_to_buffer
-
-
 def _from_torchscript(script: Any, args: tuple, kwargs: dict[str, Any]) -> torch.nn.Module:
     schema = getattr(script, "forward", script).schema
     if kwargs or len(args) < len(schema.arguments) - isinstance(script, torch.nn.Module):
         raise ValueError("a TorchScript module must be given all of its arguments, by position")
-    converter = _ToFx(script, args)
-    converter.convert()
-    return converter.module
+    return tracing.torchscript_to_fx(script, args)
 
 
 @contextlib.contextmanager
@@ -138,8 +123,7 @@ def capture(
         used = set(weights_of(function))
         sizes: list[Any] = [[torch.export.Dim.AUTO if size > 1 else None for size in shape] for shape in hints or ()]
         sizes += [None] * (len(tensors) - len(sizes))
-        # Otherwise PyTorch assumes that no symbol is 1, and does not record where it relied on that.
-        with fx_config.patch(backed_size_oblivious=hints is not None):  # type: ignore[attr-defined]
+        with tracing.sizes_may_be_one(hints is not None):
             program = torch.export.export(_Flat(call), (tensors,), dynamic_shapes=(sizes,), strict=False)
             program = program.run_decompositions(decompositions(legal))
             signature, held = program.graph_signature, program.state_dict | program.constants

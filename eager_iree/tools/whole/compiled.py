@@ -1,42 +1,33 @@
 """An imported graph, compiled for a device, as a function of plain or wrapped tensors."""
 
-import functools
-import hashlib
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ... import interrupts
 from ...backends.iree import IreeDevice
-from ...backends.resolving import DeviceLike, resolve
+from ...backends.modules import IreeModule, blame
 from ...compat import torch as internals
-from ...compiler import cache
-from ...config import log
+from ...compiler.build import Build
+from ...config import log, settings
 from ...core import strides as st
-from ...core.device import Loans
+from ...core.device import Loans, RunFailure
+from ...core.program import Dense, Invoke, Program, Scalar
+from ...core.source import AtenSource, Pipeline
 from ...core.storage import Layout, Meta, Storage
 from ...counters import counters
 from ...dispatch.reading import to_host
 from ...dispatch.wrapper import DeviceTensor, new_tensor
-from ...errors import EagerIREEError
 from ...runtime import observe
 from ...runtime.array import BlockArray
+from ...runtime.runner import ProgramRunner
 from .imported import ImportedGraph
-from .loaded import LoadedModule
+from .repairs import value_of
 from .shapes import Sizes
+from .targets import Destination
 
 PIPELINES = ("linalg", "tosa")
-# IREE's own kernels assume it of every buffer.
-_ALIGNMENT = 64
-
-
-def iree_device(name: DeviceLike) -> IreeDevice:
-    device = resolve(name)
-    if not isinstance(device, IreeDevice):
-        raise EagerIREEError(f"whole modules are compiled by IREE, and {device.backend!r} is not an IREE backend")
-    return device
 
 
 def check_pipeline(pipeline: str) -> None:
@@ -44,66 +35,90 @@ def check_pipeline(pipeline: str) -> None:
         raise ValueError(f"pipeline must be one of {', '.join(map(repr, PIPELINES))}, not {pipeline!r}")
 
 
-@functools.cache
-def _jobs_identity() -> str:
-    return hashlib.sha256(Path(cache.__file__).with_name("module_jobs.py").read_bytes()).hexdigest()
+def _dense(slot: int, like: torch.Tensor) -> Dense:
+    return Dense(slot, tuple(size if type(size) is int else None for size in like.shape), like.dtype)
 
 
-def _build(graph: ImportedGraph, device: IreeDevice, pipeline: str) -> bytes:
-    target, disk = device.driver.target, cache.disk_cache()
-    symbol = cache.symbol_for(graph.source, target, f"{pipeline} {_jobs_identity()}")  # type: ignore[arg-type]
-    entry = disk.read(symbol)
-    if entry is not None:
-        counters.disk_hits += 1
-        return entry.module
-    log.info("compiling %s as a whole, as no cached module has its graph and input types", graph.label)
-    module = graph.run_job("build_module", pipeline, target)
-    counters.compiles += 1
-    disk.write(symbol, cache.Entry([symbol], module))
-    return module
+def _program(graph: ImportedGraph, source: AtenSource) -> Program:
+    """One invocation. Its operands are the graph's tensors in order, and its values the graph's numbers."""
+    traced = [value_of(node) for node in graph.reference.graph.find_nodes(op="placeholder")]
+    operands: list[Dense | Scalar] = []
+    count = 0
+    for value in [traced[i] for i in graph.passed] + traced[len(graph.inputs) :]:
+        operands.append(_dense(count, value) if isinstance(value, torch.Tensor) else Scalar(len(operands) - count))
+        count += isinstance(value, torch.Tensor)
+    results = [_dense(slot, like) for slot, like in enumerate(graph.results, count)]
+    results += [Dense(count + len(results) + i, (), torch.float32) for i in range(len(graph.faults))]
+    return Program(graph.label, (Invoke(source, tuple(operands), tuple(results)),), count, len(results))
+
+
+class GraphCall(NamedTuple):
+    """One call of a compiled graph, as watchers see it. `inputs` end with the random draws."""
+
+    compiled: "CompiledGraph"
+    inputs: list[Any]
 
 
 class CompiledGraph:
-    def __init__(self, graph: ImportedGraph, device: IreeDevice, pipeline: str) -> None:
-        self.graph, self._device = graph, device
-        self._main = LoadedModule(device.driver, _build(graph, device, pipeline))
-        self._dtypes = [result.dtype for result in graph.results] + [torch.float32] * len(graph.faults)
+    """Making one waits for the compiler, and raises `CompileError` if that fails."""
+
+    def __init__(self, graph: ImportedGraph, destination: Destination, pipeline: Pipeline) -> None:
+        self.graph, self.destination, self.source = graph, destination, AtenSource(graph.source, pipeline)
+        build = Build(self.source, destination.target, "a whole graph", graph.label)
+        if not build.from_disk:
+            log.info("compiling %s as a whole, as no cached module has its graph and input types", graph.label)
+        build.module(lambda failure: blame(self.source, graph.label, failure))
+        counters.disk_hits += build.from_disk
+        counters.compiles += not build.from_disk
+        if (device := destination.device) is not None:
+            module = IreeModule(device.driver, self.source, build, graph.label)
+            self._runner = ProgramRunner(_program(graph, self.source), device, lambda *_: module)
 
     @interrupts.held
     def __call__(self, inputs: Sequence[Any], wrapped: bool) -> list[Any]:
         """With `wrapped`, the results stay on the device."""
         graph, sizes = self.graph, Sizes(self.graph.inputs, inputs)
-        main = observe.timed(graph.label, self._device, self._main) if observe.is_on() else self._main
-        with internals.unobserved(), Loans(self._device) as loans:
-            given = [inputs[i] for i in graph.passed] + [draw.draw(sizes) for draw in graph.draws]
-            arguments = [self._argument(x, loans) if isinstance(x, torch.Tensor) else x for x in given]
-            arrays = main(arguments, self._dtypes)
-            counters.launches += 1
-            for (kind, message), count in zip(graph.faults, arrays[len(graph.results) :]):
-                if self._device.backend.transfer_from_device_to_torch(count).item():
-                    raise kind(f"{message} in {graph.label}")
-            results = [self._result(array, wrapped) for array in arrays[: len(graph.results)]]
+        self.destination.present()
+        with internals.unobserved():
+            call = GraphCall(self, [*inputs, *(draw.draw(sizes) for draw in graph.draws)])
+            results = observe.watched(settings(), call, lambda: self.run(call.inputs, wrapped))
             return graph.outputs([_restrided(x, like, sizes) for x, like in zip(results, graph.results)], sizes)
 
-    def _argument(self, tensor: torch.Tensor, loans: Loans) -> BlockArray:
-        if isinstance(tensor, DeviceTensor):
-            if isinstance(other := tensor._view.layout.device, IreeDevice) and other.driver is self._device.driver:
-                return tensor.elem  # type: ignore[attr-defined]
-            tensor = to_host(tensor)
-        flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-        array = self._device.upload(flat) if flat.data_ptr() % _ALIGNMENT else loans.array(flat)
-        return array.view(tuple(tensor.shape), tensor.dtype)
+    def passed(self, inputs: Sequence[Any]) -> list[Any]:
+        """Those of a call's inputs and draws that are the module's arguments."""
+        return [inputs[i] for i in self.graph.passed] + list(inputs[len(self.graph.inputs) :])
 
-    def _result(self, array: BlockArray, wrapped: bool) -> torch.Tensor:
-        device, backend = self._device, self._device.backend
-        if not wrapped:
-            counters.bytes_to_host += array.nbytes
-            return backend.transfer_from_device_to_torch(array)
-        own = device.allocator(array.nbytes // array.element.itemsize, array.element)()
-        if array.nbytes:
-            backend.copy_into(own, array)
+    def run(self, inputs: Sequence[Any], wrapped: bool) -> list[torch.Tensor]:
+        """The module's results, row-major. Use it inside `internals.unobserved()`."""
+        graph, device, given = self.graph, self.destination.present(), self.passed(inputs)
+        results = [Storage(0) for _ in range(self._runner.program.results)]
+        with Loans(device) as loans:
+            operands = [Storage(x.nbytes, _argument(x, device, loans)) for x in given if isinstance(x, torch.Tensor)]
+            try:
+                self._runner.run([*operands, *results], tuple(x for x in given if not isinstance(x, torch.Tensor)))
+            except RunFailure as failure:
+                raise failure.cause from None
+        for (kind, message), count in zip(graph.faults, results[len(graph.results) :]):
+            if device.backend.transfer_from_device_to_torch(count.data).item():
+                raise kind(f"{message} in {graph.label}")
+        return [_result(storage.data, device, wrapped) for storage in results[: len(graph.results)]]
+
+
+def _argument(tensor: torch.Tensor, device: IreeDevice, loans: Loans) -> BlockArray:
+    if isinstance(tensor, DeviceTensor):
+        if isinstance(other := tensor._view.layout.device, IreeDevice) and other.driver is device.driver:
+            return tensor.elem  # type: ignore[attr-defined]
+        tensor = to_host(tensor)
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return loans.array(flat).view(tuple(tensor.shape), tensor.dtype)
+
+
+def _result(array: BlockArray, device: IreeDevice, wrapped: bool) -> torch.Tensor:
+    if wrapped:
         layout = Layout.of(device, Meta(array.size, st.dense(array.size), array.element))
-        return new_tensor(Storage(array.nbytes, own), layout)
+        return new_tensor(Storage(array.nbytes, array), layout)
+    counters.bytes_to_host += array.nbytes
+    return device.backend.transfer_from_device_to_torch(array)
 
 
 def _restrided(result: torch.Tensor, like: torch.Tensor, sizes: Sizes) -> torch.Tensor:

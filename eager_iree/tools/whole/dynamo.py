@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from ...compat.tracing import aot_autograd, make_boxed_func, min_cut_rematerialization_partition
 from ...config import settings
 from ...counters import counters
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import CompileError, FallbackWarning
-from .compiled import CompiledGraph, check_pipeline, iree_device
+from .compiled import CompiledGraph, check_pipeline
 from .decompositions import decompositions
 from .imported import ImportedGraph
+from .targets import destination, iree_device
 
 
 def _in_pytorch(module: fx.GraphModule, label: str, error: CompileError) -> Callable[..., Any]:
@@ -32,22 +31,24 @@ def _in_pytorch(module: fx.GraphModule, label: str, error: CompileError) -> Call
 
 
 def backend(module: fx.GraphModule, example_inputs: Sequence[Any], options: dict[str, Any] | None = None) -> Any:
-    """Compiles each forward and backward graph whole. `options` may hold `device` and `pipeline`.
+    """Compiles each forward and backward graph whole. `options` may hold `device`, `pipeline` and `iree_flags`.
 
     A graph that does not compile is a fallback: counted, or an error in strict mode.
     """
-    chosen = {"device": None, "pipeline": "linalg"} | (options or {})
-    if len(chosen) > 2:
-        raise ValueError(f"the options of the eager_iree backend are 'device' and 'pipeline', not {options}")
+    chosen: dict[str, Any] = {"device": None, "pipeline": "linalg", "iree_flags": None} | (options or {})
+    if len(chosen) > 3:
+        raise ValueError(
+            f"the options of the eager_iree backend are 'device', 'pipeline' and 'iree_flags', not {options}"
+        )
     check_pipeline(str(chosen["pipeline"]))
-    device = iree_device(chosen["device"])
+    where = destination(iree_device(chosen["device"]).backend, None, chosen["iree_flags"])
 
     def compiler(direction: str) -> Callable[..., Any]:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
             label = f"torch.compile's {direction} graph"
             try:
                 imported = ImportedGraph(fx.GraphModule(graph, copy.deepcopy(graph.graph)), label)
-                compiled = CompiledGraph(imported, device, str(chosen["pipeline"]))
+                compiled = CompiledGraph(imported, where, chosen["pipeline"])
             except CompileError as error:
                 if settings().strict:
                     raise

@@ -5,25 +5,28 @@ from typing import Any
 
 import torch
 
+from ...backends.iree import IreeDevice
+from ...core.target import Target, cpu_target, override
+from ...dispatch.wrapper import device_of
 from ...errors import CompileError
-from .capture import Arguments, capture
+from .capture import Arguments, capture, weights_of
 from .imported import ImportedGraph
 
-_STAGES = ("raw", "torch", "linalg", "tosa", "bufferized")
+_STAGES = ("raw", "torch", "linalg", "tosa", "stablehlo", "bufferized", "flow", "executable")
 
 
 class _Stages(Mapping[str, str]):
     """Each is lowered when it is first read, so one that fails does not hide the others."""
 
-    def __init__(self, graph: ImportedGraph, legal: list[str]) -> None:
-        self._graph, self._legal = graph, legal
+    def __init__(self, graph: ImportedGraph, legal: list[str], target: Target) -> None:
+        self._graph, self._legal, self._target = graph, legal, target
         self._texts: dict[str, str] = {}
 
     def __getitem__(self, stage: str) -> str:
         if stage not in _STAGES:
             raise KeyError(stage)
         if stage not in self._texts:
-            self._texts[stage] = self._graph.run_job("show_stage", stage, self._legal)
+            self._texts[stage] = self._graph.run_job("show_stage", "linalg", stage, self._legal, self._target)
         return self._texts[stage]
 
     def __contains__(self, stage: object) -> bool:
@@ -74,14 +77,19 @@ def _op_name(op: Any) -> str:
 def explain(
     fn_or_module: Callable[..., Any], /, *args: Any, backend_legal_ops: Iterable[Any] = (), **kwargs: Any
 ) -> Explanation:
-    """Traces one call, runs nothing, and shows its graph at each stage of torch-mlir's lowering.
+    """Traces one call, runs nothing, and shows its graph at each stage of its lowering.
 
-    The stages are ``raw`` (as imported), ``torch`` (the backend contract), ``linalg``, ``tosa`` and
-    ``bufferized``. Weights are arguments, and large constants are elided. The ops in `backend_legal_ops`, such
-    as ``"aten.addmm"``, are not decomposed in the first two.
+    The stages are ``raw`` (as imported), ``torch`` (the backend contract), ``linalg``, ``tosa``, ``stablehlo`` and
+    ``bufferized``; then IREE's ``flow`` (its dispatches) and ``executable`` (their code), for the device of a wrapped
+    argument or weight, or else the CPU. Weights are arguments, and large constants are elided. The ops in
+    `backend_legal_ops`, such as ``"aten.addmm"``, are not decomposed in the first two.
     """
     if not callable(fn_or_module):
         raise TypeError(f"explain takes a module or a function, not {type(fn_or_module).__name__}")
     legal = [_op_name(op) for op in ([backend_legal_ops] if isinstance(backend_legal_ops, str) else backend_legal_ops)]
-    graph = capture(fn_or_module, Arguments.of((args, kwargs)), legal=legal).graph
-    return Explanation(_Stages(graph, legal + [name for name in graph.op_names if name.rpartition(".")[0] in legal]))
+    arguments = Arguments.of((args, kwargs))
+    graph = capture(fn_or_module, arguments, legal=legal).graph
+    devices = map(device_of, (*arguments.tensors, *weights_of(fn_or_module).values()))
+    target = next((x.target for x in devices if isinstance(x, IreeDevice)), cpu_target(override("cpu") or "host"))
+    legal += [name for name in graph.op_names if name.rpartition(".")[0] in legal]
+    return Explanation(_Stages(graph, legal, target))

@@ -1,18 +1,20 @@
 """A functional FX graph as torch-dialect text, with what the host must do around a call of it."""
 
-import re
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch_mlir import ir
-from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_importer import FxImporter
 
+from ...backends.modules import blame
 from ...compat.torch import Op
+from ...compat.torch_mlir import new_context
 from ...compiler.pool import pool
 from ...compiler.worker import Failure
+from ...core.source import AtenSource, Pipeline
 from ...counters import counters
 from ...errors import CompileError
 from .repairs import repair, value_of
@@ -46,6 +48,14 @@ class _Draw(NamedTuple):
         return self.op(*fx.node.map_aggregate(self.args, real), **fx.node.map_aggregate(self.kwargs, real))
 
 
+class Reference(NamedTuple):
+    """The graph before its repairs, for PyTorch to run. It takes every input and then the draws, and gives the
+    tensors among the outputs. `owner` holds its constants."""
+
+    owner: fx.GraphModule
+    graph: fx.Graph
+
+
 class _Result(NamedTuple):
     number: int
 
@@ -75,6 +85,7 @@ class ImportedGraph:
             if _is_one_of(node, _ASSERTIONS):
                 graph.erase_node(node)
         self.draws = self._hoist_draws(graph)
+        self.reference = Reference(module, copy.deepcopy(graph))
         counts = repair(graph)
         self.faults = list(counts)
         output.args = ((*output.args[0], *counts.values()),)  # type: ignore[misc]
@@ -107,9 +118,7 @@ class ImportedGraph:
             # The importer makes locations of these, so every later error says which op it is about.
             name = node.meta.get("origin") or (str(node.target) if node.op == "call_function" else node.op)
             node.meta["stack_trace"] = f'File "{name}", line {number},'
-        context = ir.Context()
-        context.enable_multithreading(False)
-        torch_dialect.register_dialect(context)
+        context = new_context()
         importer = FxImporter(context=context)
         try:
             function = importer.import_stateless_graph(graph)
@@ -122,14 +131,13 @@ class ImportedGraph:
     def outputs(self, results: Sequence[torch.Tensor], sizes: Sizes) -> list[Any]:
         return [results[x.number] if isinstance(x, _Result) else sizes.of(x) for x in self._outputs]
 
-    def run_job(self, job: str, *arguments: object) -> Any:
+    def run_job(self, job: str, pipeline: Pipeline, *arguments: object) -> Any:
         """Runs one of `module_jobs` on the source."""
+        source = AtenSource(self.source, pipeline)
         try:
-            return pool.run(f"module_jobs.{job}", self.source, *arguments)
+            return pool.run(f"module_jobs.{job}", source, *arguments)
         except Failure as failure:
-            blamed = re.search(r'(\w+\.\w+\.\w+)"?:\d+:0', failure.details)
-            place = f"at {blamed[1]}" if blamed else f"at one of {', '.join(self.op_names)}"
-            raise failure.as_error(f"{self.label}, {place},") from None
+            raise failure.as_error(blame(source, self.label, failure)) from None
 
 
 def _node_at_fault(error: BaseException) -> fx.Node | None:

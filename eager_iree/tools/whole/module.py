@@ -1,7 +1,7 @@
 """`compile_module`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,11 +11,13 @@ from ...backends import host_views
 from ...backends.resolving import DeviceLike
 from ...compat import torch as internals
 from ...config import log
+from ...core.source import Pipeline
 from ...dispatch.wrapper import DeviceTensor
 from ...errors import EagerIREEError
 from ...tensor.moves import unwrap
 from .capture import Arguments, Capture, capture, capture_dynamic, label_of, weights_of
-from .compiled import CompiledGraph, check_pipeline, iree_device
+from .compiled import CompiledGraph, check_pipeline
+from .targets import Destination, destination
 
 _MAX_KNOWN_CALLS = 1024
 
@@ -35,18 +37,14 @@ def _flatten(args: tuple, kwargs: Mapping[str, Any]) -> Arguments:
 class CompiledModule:
     """What `compile_module` gives. A call that its graph does not cover compiles another one."""
 
-    def __init__(self, module: Any, example: Arguments, device: DeviceLike, dynamic: bool, pipeline: str) -> None:
-        self._module, self._dynamic, self._pipeline = module, dynamic, pipeline
-        if device is None:
-            given = (*example.tensors, *weights_of(module).values())
-            device = next((x._view.layout.device.backend for x in given if isinstance(x, DeviceTensor)), None)
-        self._device = iree_device(device)
+    def __init__(self, module: Any, example: Arguments, where: Destination, dynamic: bool, pipeline: Pipeline) -> None:
+        self._module, self._where, self._dynamic, self._pipeline = module, where, dynamic, pipeline
         self._variants: list[_Variant] = []
         self._known: dict[tuple, _Variant] = {}
         self._variant(example, weights_of(module))
 
     def __repr__(self) -> str:
-        options = f"device={self._device.driver.name!r}, dynamic={self._dynamic}, pipeline={self._pipeline!r}"
+        options = f"device={self._where.name!r}, dynamic={self._dynamic}, pipeline={self._pipeline!r}"
         return f"CompiledModule({label_of(self._module)}, {options})"
 
     def _kind(self, arguments: Arguments, weights: dict[str, torch.Tensor]) -> tuple:
@@ -74,10 +72,11 @@ class CompiledModule:
             shapes = [list(x.shape) for x in arguments.tensors]
             log.info("tracing %s again: no graph covers this call, with shapes %s", label_of(self._module), shapes)
         traced = (capture_dynamic if self._dynamic else capture)(self._module, arguments)
-        self._variants.append(_Variant(kind, traced, CompiledGraph(traced.graph, self._device, self._pipeline)))
+        self._variants.append(_Variant(kind, traced, CompiledGraph(traced.graph, self._where, self._pipeline)))
         return self._variants[-1]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._where.present()
         arguments, weights = _flatten(args, kwargs), weights_of(self._module)
         _, traced, compiled = self._variant(arguments, weights)
         tensors = [*arguments.tensors, *weights.values()]
@@ -105,8 +104,9 @@ class CompiledModule:
         held = dict(enumerate(traced.constants)) | dict(enumerate(weights.values(), len(graph.inputs) - len(weights)))
         with internals.unobserved():
             constants = {position: host_views.from_torch(unwrap(x.detach())) for position, x in held.items()}
-        target = self._device.driver.target
-        Path(path).write_bytes(graph.run_job("build_module", self._pipeline, target, (constants, len(graph.results))))
+        Path(path).write_bytes(
+            graph.run_job("build_standalone", self._pipeline, self._where.target, constants, len(graph.results))
+        )
 
 
 def compile_module(
@@ -115,14 +115,19 @@ def compile_module(
     *,
     device: DeviceLike = None,
     dynamic: bool = False,
-    pipeline: str = "linalg",
+    pipeline: Pipeline = "linalg",
+    iree_flags: Iterable[str] | None = None,
+    target: str | None = None,
 ) -> CompiledModule:
     """Compiles an `nn.Module`, a TorchScript module or a function as one IREE program, for inference.
 
     `example_inputs` is a tensor, a tuple or list of arguments, or a mapping of keyword arguments. With
     `dynamic`, one compile serves all the sizes that the module's code treats alike. `pipeline` is
     torch-mlir's ``linalg`` or ``tosa`` backend. The result reads the module's weights at each call, and
-    gives wrapped tensors if an input is wrapped.
+    gives wrapped tensors if an input is wrapped. `iree_flags` go to IREE's compiler.
+
+    With a `target` such as ``cuda:sm_80``, ``vulkan`` or ``cpu:x86-64-v3``, or a `device` that names a GPU which this
+    machine lacks, the result can be saved but not called.
     """
     check_pipeline(pipeline)
     if not callable(module):
@@ -131,4 +136,9 @@ def compile_module(
         example = _flatten((), example_inputs)
     else:
         example = _flatten(tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,), {})
-    return CompiledModule(module, example, device, bool(dynamic), pipeline)
+    if device is not None and target is not None:
+        raise ValueError("compile_module takes a device or a target, not both")
+    if device is None:
+        given = (*example.tensors, *weights_of(module).values())
+        device = next((x._view.layout.device.backend for x in given if isinstance(x, DeviceTensor)), None)
+    return CompiledModule(module, example, destination(device, target, iree_flags), bool(dynamic), pipeline)

@@ -1,0 +1,63 @@
+"""The key of a compiled kernel: all that its code depends on."""
+
+import functools
+import hashlib
+import importlib.metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.source import AtenSource
+from ..core.spec import Spec
+from ..core.target import Target
+
+_PACKAGES = ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime")
+# By the kind of source, the files of this package that a worker compiles it with.
+_GENERATORS = {
+    Spec: ("core/elements.py", "core/spec.py", "compiler/jobs.py", "compiler/toolchain.py", "kernels/**/*.py"),
+    AtenSource: ("compiler/stock_jobs.py", "compiler/toolchain.py"),
+}
+# It describes a GPU to IREE.
+_GPU_GENERATORS = ("kernels/gpu/module.py", "kernels/gpu/team.py")
+
+
+class Key(NamedTuple):
+    """Op rules and importers are not part of it, since all that they decide is in the source.
+
+    Attributes:
+        source: the compiler's input.
+        target: the device, the machine where ``host`` is the target, and IREE's flags, the user's included.
+        owner: who asked for it: a backend's class, whose `compile` may differ from another's.
+        generator: a digest of the code that turns such a source into IREE's input.
+        packages: the versions of PyTorch, torch-mlir and IREE.
+    """
+
+    source: str
+    target: str
+    owner: str
+    generator: str
+    packages: str
+
+    @property
+    def symbol(self) -> str:
+        """The kernel's name in its module and in the cache."""
+        return "k" + hashlib.sha256("\n".join(self).encode()).hexdigest()[:40]
+
+
+def key_for(source: Spec | AtenSource, target: Target | None, owner: str) -> Key:
+    """Without a `target`, the key of what torch-mlir alone makes of the source."""
+    files = _GENERATORS[type(source)] + (_GPU_GENERATORS if target and target.is_gpu else ())
+    return Key(repr(source), repr(target), owner, _digest(files), _versions())
+
+
+@functools.cache
+def _digest(patterns: tuple[str, ...]) -> str:
+    package, digest = Path(__file__).parents[1], hashlib.sha256()
+    for pattern in patterns:
+        for path in sorted(package.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _versions() -> str:
+    return " ".join(map(importlib.metadata.version, _PACKAGES))

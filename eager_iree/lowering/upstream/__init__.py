@@ -1,0 +1,1 @@
+"""The upstream lowering: each ATen op as itself, through torch-mlir's importer and lowerings."""
