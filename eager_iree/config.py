@@ -18,8 +18,8 @@ _SWITCH_VALUES = dict.fromkeys(("", "0", "false", "no", "off"), False)
 _SWITCH_VALUES |= dict.fromkeys(("1", "true", "yes", "on"), True)
 
 
-def _switch(name: str) -> bool:
-    value = os.environ.get(name, "")
+def _switch(name: str, default: str = "0") -> bool:
+    value = os.environ.get(name, "").strip() or default
     if value.strip().lower() not in _SWITCH_VALUES:
         raise EagerIREEError(f"{name}={value!r} is not a switch: use 1 or 0")
     return _SWITCH_VALUES[value.strip().lower()]
@@ -67,7 +67,20 @@ def cache_directory() -> Path:
     chosen = os.environ.get("EAGER_IREE_CACHE_DIR")
     if chosen:
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "eager_iree"
+    return _user_cache() / "eager_iree"
+
+
+def _user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def native_directory() -> Path:
+    """Where the native core is built on first use. Emptying the kernel cache does not touch it."""
+    return _user_cache() / "eager_iree_native"
+
+
+def uses_native_core() -> bool:
+    return _switch("EAGER_IREE_NATIVE", default="1")
 
 
 def cache_limit() -> int:

@@ -123,6 +123,8 @@ class AdaptedDevice:
     On the upstream lowering it never writes an array in place, since a module's result may be its argument.
     """
 
+    replays = False
+
     def __init__(self, backend: TorchMLIREagerBackend) -> None:
         self.backend = backend
         self.memory: object = self

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from .. import locks
+from .. import locks, native
 from ..core.target import override
 from ..errors import DeviceUnavailableError
 
@@ -51,8 +51,10 @@ def _open(driver: str, index: int) -> "Driver":
         gpu = open_gpu(driver, index)
         SelfTest(gpu).run()
         return gpu
-    from ..runtime.cpu.driver import CpuDriver
-
     if index:
         raise DeviceUnavailableError(f"there is no device cpu:{index}; the one CPU device uses every core")
-    return CpuDriver(override("cpu") or "host")
+    from ..runtime.cpu.native import NativeCpuDriver
+    from ..runtime.cpu.portable import PortableCpuDriver
+
+    core, cpu = native.load(), override("cpu") or "host"
+    return PortableCpuDriver(cpu) if core is None else NativeCpuDriver(cpu, core)

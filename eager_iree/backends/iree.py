@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
-from .. import config, interrupts
+from .. import config, interrupts, native
 from ..compiler.build import Build
 from ..compiler.flags import as_flags, with_flags
-from ..core.device import Array, Capabilities, Kernel, Launcher, Loans
+from ..core.device import Array, Capabilities, Kernel, Launcher, Loans, Runner
 from ..core.source import AtenSource
+from ..core.program import Launch, Program
 from ..core.spec import Number, Spec
 from ..counters import counters
 from ..kernels import table
@@ -19,9 +20,15 @@ from .adapter import AdaptedDevice, CallableKernel, CallableModule, lowering_of,
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 from .drivers import open_driver
 from .modules import IreeModule
+from .replaying import ReplayingRunner
 
 if TYPE_CHECKING:
+    from ..native.interface import NativeLaunch
+    from ..runtime.cpu.native import NativeCpuDriver
     from ..runtime.hal import Driver
+
+
+_FIVE_METHODS = TorchMLIREagerBackend.__abstractmethods__
 
 
 class IreeKernel:
@@ -39,6 +46,19 @@ class IreeKernel:
     def bind(self, scalars: Sequence[Number]) -> Launcher:
         grids = functools.partial(table.grids, self.source, scalars, self._driver.target)
         return self._driver.launcher(self._build.module(), self._build.symbol, self.source, grids)
+
+    def is_built(self) -> bool:
+        return self._build.succeeded
+
+    def native(self, launch: Launch) -> tuple["NativeLaunch", bool]:
+        """The launch as the native core repeats it, and whether it is large enough to depend on the thread count."""
+        from ..runtime.cpu.driver import thread_count
+
+        driver, threads = cast("NativeCpuDriver", self._driver), thread_count()
+        (grid,) = table.grids(self.source, launch.scalars, driver.target, threads)
+        shared = grid if threads > 1 else table.grids(self.source, launch.scalars, driver.target, 2)[0]
+        module, symbol = self._build.module(), self._build.symbol
+        return driver.native_launch(module, symbol, self.source, grid, launch.slots, launch.patches), shared.groups > 1
 
     @interrupts.held
     def __call__(self, *arguments: Any) -> list[Array]:
@@ -139,7 +159,9 @@ class IreeDevice(AdaptedDevice):
         self.memory = type(backend), self.driver
         self.target, gpu = backend._target, self.driver.target.gpu
         float64 = gpu is None or "f64" not in gpu.without
-        self.capabilities = Capabilities(table.kinds(self.target), gpu is None, float64, lowering_of(backend))
+        self.capabilities = Capabilities(table.kinds(self.target), backend.device == "cpu", float64, lowering_of(backend))
+        is_stock = not any(map(backend._has_own, _FIVE_METHODS))
+        self.replays = is_stock and gpu is None and native.core is not None
 
     def _call_compile(self, module: Any) -> Callable[..., Any]:
         if not self.backend._has_own("compile"):
@@ -167,6 +189,13 @@ class IreeDevice(AdaptedDevice):
         own = self.allocator(result.nbytes, torch.uint8)()
         self.driver.copy(own, result)
         return own
+
+    def load(self, program: Program) -> Runner:
+        if not (self.replays and ReplayingRunner.takes(program)):
+            return super().load(program)
+        runner = ReplayingRunner(program, self, self._kernel)
+        runner.ready()
+        return runner
 
     def allocator(self, length: int, dtype: torch.dtype) -> Callable[[], Array]:
         return self.driver.allocator(length, dtype)

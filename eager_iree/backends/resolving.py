@@ -2,21 +2,31 @@
 
 import torch
 
-from .. import config, interrupts, locks
+from .. import config, interrupts, locks, native
 from ..core.device import Device
 from .adapter import AdaptedDevice
 from .base import TorchMLIREagerBackend
-from .drivers import open_driver
+from .drivers import IREE_DEVICE_MAP, open_driver
 from .iree import EagerModeIREELinalgOnTensorsBackend, IreeDevice
 
 DeviceLike = str | torch.device | TorchMLIREagerBackend | None
 
+_by_name: dict[tuple[object, ...], Device] = {}
 _shared: dict[tuple[str, str], EagerModeIREELinalgOnTensorsBackend] = {}
 
 
-@interrupts.held
 def resolve(device: DeviceLike) -> Device:
     """A backend always gives the same device, and so does a name while `EAGER_IREE_LOWERING` stays as it is."""
+    name = config.default_device() if device is None else device
+    if type(name) is not str:
+        return _resolve(name)
+    key = name, config.default_lowering(), IREE_DEVICE_MAP.get(name.partition(":")[0])
+    return _by_name.get(key) or _by_name.setdefault(key, _resolve(name))
+
+
+@interrupts.held
+def _resolve(device: DeviceLike) -> Device:
+    native.load()
     with locks.core:
         backend = device if isinstance(device, TorchMLIREagerBackend) else _named(device)
         # On the backend, so that both are freed together. A copy of a backend must not share it.

@@ -169,7 +169,9 @@ def tracking_views() -> contextlib.AbstractContextManager:
     return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
 
 
-is_profiling = functools.partial(getattr, torch.autograd.profiler, "_is_profiler_enabled")
+# Where `is_profiling` looks: a namespace, and a name in it.
+PROFILER_FLAG = vars(torch.autograd.profiler), "_is_profiler_enabled"
+is_profiling = functools.partial(PROFILER_FLAG[0].get, PROFILER_FLAG[1])
 
 
 def profiler_range(name: str) -> contextlib.AbstractContextManager:
@@ -217,23 +219,14 @@ def is_unobserved() -> bool:
     )
 
 
-# A dispatch key above autograd that PyTorch itself gives no meaning.
-_SPARE_KEY = "TESTING_ONLY_GenericWrapper"
+def build_identity() -> tuple[object, ...]:
+    """All that tells this build of PyTorch from another, for code that is compiled against it."""
+    return str(torch.__version__), torch.version.git_version, torch.compiled_with_cxx11_abi()
 
 
-@functools.cache
-def intercept_early(op: Op, kernel: Callable[..., Any]) -> tuple[Any, ...]:
-    """Lets `kernel(usual, *args)` see calls of `op` before autograd expands them, if an operand was made with
-    the dispatch keys that this returns first. Other ops, and other tensors, are not affected."""
-    key = torch._C._parse_dispatch_key(_SPARE_KEY)
-
-    def intercept(keys: Any, *args: Any) -> Any:
-        return kernel(lambda: op.redispatch(keys.remove(key), *args), *args)
-
-    everything, one = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-    everything.fallback(torch.library.fallthrough_kernel, _SPARE_KEY)
-    one.impl(op, intercept, _SPARE_KEY, with_keyset=True)
-    return torch._C.DispatchKeySet(key), everything, one  # type: ignore[arg-type]
+def full_name(op: Op) -> tuple[str, str]:
+    """The name and the overload's name under which PyTorch's dispatcher knows an op."""
+    return op._schema.name, op._schema.overload_name
 
 
 _deterministic, _onednn = torch._C._get_deterministic_algorithms, torch._C._get_mkldnn_enabled

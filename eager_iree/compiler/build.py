@@ -56,6 +56,10 @@ class Build:
             self._result = result
             self._finished.set()
 
+    @property
+    def succeeded(self) -> bool:
+        return isinstance(self._result, bytes)
+
     def poll(self) -> bool:
         """Whether it has finished. It starts again after a fork, and once a transient error has been raised."""
         lost_in_fork = self._result is None and self._process != os.getpid()

@@ -1,5 +1,6 @@
 """All that the core sees of a device."""
 
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -19,8 +20,16 @@ Launcher = Callable[[Sequence[Array]], Sequence[Array] | None]
 Invoker = Callable[[Sequence[Array | Number]], Sequence[Array]]
 Lowering = Literal["tuned", "upstream"]
 
-# Below this size a copy is as quick as borrowing.
-BORROW_BYTES = 1 << 14
+# Below this size a copy is quicker than borrowing, and waiting for the loan's end.
+BORROW_BYTES = 1 << 18
+
+
+_SUBNORMAL = struct.unpack("d", struct.pack("Q", 1))[0]
+
+
+def flushes_subnormals() -> bool:
+    """Whether this thread has called `torch.set_flush_denormal(True)`."""
+    return not _SUBNORMAL
 
 
 class Capabilities(NamedTuple):
@@ -92,11 +101,15 @@ class Runner(Protocol):
 
 
 class Device(Protocol):
-    """`backend` is what users know it by. Devices with the same `memory` can use each other's arrays."""
+    """`backend` is what users know it by. Devices with the same `memory` can use each other's arrays.
+
+    If it `replays`, the native core may allocate, transfer and launch on it without asking.
+    """
 
     capabilities: Capabilities
     backend: Any
     memory: object
+    replays: bool
 
     def load(self, program: Program) -> Runner:
         """Starts the compiles that the program needs."""

@@ -20,6 +20,7 @@ Only IREE's CPU backend is given `attention`. Its loads are contiguous along the
 the keys. Its one integer scalar says how far past a query's position a key can lie and still be visible.
 """
 
+import hashlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ Stride = Literal["fixed", "unit", "any", "across"]
 Number = bool | int | float
 
 MAX_HEAD_SIZE = 256
+# The most local memory that a CPU kernel uses.
+SCRATCH_BYTES = 1 << 19
 
 
 class Binding(NamedTuple):
@@ -162,3 +165,8 @@ class Spec(NamedTuple):
 
 REDUCTIONS = ("sum", "prod", "max", "min")
 SCANS = ("cumsum", "cumprod")
+
+
+def key_of(symbol: str) -> int:
+    """The word by which a CPU module's function `locate` knows one of its kernels."""
+    return int.from_bytes(hashlib.sha256(symbol.encode()).digest()[:8], "little", signed=True)

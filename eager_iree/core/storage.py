@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -30,15 +32,37 @@ class Storage:
 
     Every write raises `version`. It is None once the address has been given out, since writes then go unseen.
     `exported` is PyTorch's object for it, by which `torch.save` knows the tensors that share it.
+
+    The native core makes these too, and uses their slots directly. It knows the memory only as a `block` of its
+    pool, for which `array_over` makes an array when Python first wants one; and it finds a tensor's `device` here.
     """
 
-    __slots__ = ("__weakref__", "data", "exported", "nbytes", "version")
+    __slots__ = ("__weakref__", "_data", "block", "device", "exported", "nbytes", "version")
+    array_over: ClassVar[Callable[[Any, int], Array]]
+    device: Device
 
-    def __init__(self, nbytes: int, data: Any = None) -> None:
+    def __init__(self, nbytes: int, data: Array = None) -> None:
         self.nbytes = nbytes
         self.data = data
         self.version: int | None = 0
         self.exported: weakref.ref[torch.UntypedStorage] | None = None
+
+    @property
+    def data(self) -> Array:
+        if self._data is None and self.block is not None:
+            self._data = Storage.array_over(self.block, self.nbytes)
+        return self._data
+
+    @data.setter
+    def data(self, array: Array) -> None:
+        self._data, self.block = array, array.block.handle if isinstance(array, InBlock) else None
+
+
+class InBlock:
+    """Marks the arrays whose `block.handle` is the native core's name for their memory, or None."""
+
+    __slots__ = ()
+    block: Any
 
 
 def note_write(storage: Storage) -> None:
@@ -50,16 +74,20 @@ class Poison:
     """The data of a storage whose deferred op failed. Any use raises that op's error again."""
 
     def __init__(self, error: BaseException) -> None:
-        self.error = error
+        self._error = copy.copy(error)
+
+    def raise_again(self) -> NoReturn:
+        # A copy: the traceback of the one that is raised may hold this very storage.
+        raise copy.copy(self._error)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise self.error
+        self.raise_again()
 
 
 def usable(data: Array) -> Array:
     """A storage's data, unless that is poisoned."""
     if isinstance(data, Poison):
-        raise data.error
+        data.raise_again()
     return data
 
 

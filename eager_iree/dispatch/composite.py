@@ -13,7 +13,7 @@ from ..lowering.call import Call, flatten, substitute
 from ..lowering.metadata import Description, may_overlap
 from ..ops.registry import Unsupported, bind
 from .scan import Invocation
-from .wrapper import DeviceTensor, new_tensor
+from .wrapper import DeviceTensor
 
 Dispatch = Callable[[Op, Sequence[Any], dict[str, Any], Device], Any]
 
@@ -86,8 +86,7 @@ class CompositePlan:
             ) and storage not in taken:
                 taken.add(storage)
                 return value
-        data = self.call.device.allocator(layout.nbytes // meta.dtype.itemsize, meta.dtype)()
-        result = new_tensor(Storage(layout.nbytes, data), layout)
+        result = torch.empty_strided(meta.shape, meta.strides, dtype=meta.dtype, device="cpu")
         if value is not None and result.numel():
             torch.ops.aten.copy_(result, value.reshape(meta.shape) if value.numel() == result.numel() else value)
         return result

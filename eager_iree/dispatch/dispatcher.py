@@ -12,7 +12,8 @@ from ..config import debug_level, log
 from ..core.device import Device
 from ..counters import counters
 from ..lowering.call import Signature
-from . import draws, views
+from ..native.interface import Route
+from . import draws, teaching, views
 from .describing import describe_call
 from .expansions import CORRECTED
 from .plans import Planner
@@ -47,7 +48,9 @@ def signature_of(op: Op) -> Signature:
 def _route(op: Op) -> tuple[Signature, Handler]:
     with locks.core:
         signature = Signature(op)
-        handler = _choose_handler(signature)
+        handler, route = _choose_handler(signature)
+        if route is not None and debug_level() < 2:
+            teaching.teach_route(signature, route)
         if op.namespace == "aten" and "device" in signature.names:
             handler = _honouring_device(handler)
         return _routes.setdefault(id(op), (signature, _logged(handler) if debug_level() >= 2 else handler))
@@ -84,31 +87,35 @@ def _honouring_device(handler: Handler) -> Handler:
     return run
 
 
-def _choose_handler(signature: Signature) -> Handler:
+def _choose_handler(signature: Signature) -> tuple[Handler, Route | None]:
+    """How Python runs the op, and how the native core can, if it can."""
     op = signature.op
     name = internals.base_name(op) if op.namespace == "aten" else ""
     if op.namespace in ("c10d", "_c10d_functional"):
         from . import collectives  # Some builds of PyTorch have no `torch.distributed`.
 
-        return collectives.run_in_group if op.namespace == "c10d" else collectives.run_functional
+        return collectives.run_in_group if op.namespace == "c10d" else collectives.run_functional, None
     if name in _SPECIAL:
-        return _SPECIAL[name]
+        return _SPECIAL[name], _SPECIAL_ROUTES.get(name)
     if draws.is_draw(op):
-        return draws.draw
+        return draws.draw, None
     expand = internals.implicit_kernel(op)
     if op in CORRECTED:
-        return lambda _, args, kwargs, device: CORRECTED[op](*args, **kwargs)
+        return lambda _, args, kwargs, device: CORRECTED[op](*args, **kwargs), None
     if expand is not None and not signature.rules:
         aliases = any(argument.alias_info is not None for argument in internals.schema(op).arguments)
         if aliases and not internals.tracks_its_views(op):
-            return _expand_aliasing(expand)
-        return lambda _, args, kwargs, device: expand(*args, **kwargs)
+            return _expand_aliasing(expand), Route.IMPLICIT_ALIASING
+        return lambda _, args, kwargs, device: expand(*args, **kwargs), Route.IMPLICIT
     if torch.Tag.inplace_view in op.tags:
-        return views.run_in_place_view
+        return views.run_in_place_view, None
     if name in ops.VIEWS or (name and op.is_view and name not in ops.NOT_STRIDED_VIEWS):
-        return views.view_handler(signature)
+        return views.view_handler(signature), Route.VIEW
     lists = [a.name for a in internals.schema(op).arguments if str(a.type) == "List[Tensor]"]
-    return _run_on_lists if set(lists) & set(signature.written) else _run_planned
+    loops = name.startswith("_foreach_") and bool(signature.rules) and not signature.outs
+    if set(lists) & set(signature.written):
+        return _run_on_lists, Route.EXPLICIT if loops else None
+    return _run_planned, Route.EXPLICIT if loops else Route.PLANNED if signature.rules else None
 
 
 def _expand_aliasing(expand: Callable[..., Any]) -> Any:
@@ -182,6 +189,7 @@ def _new_tangent(
     return zeros.as_strided((*batch, *primal.shape), strides, primal.storage_offset())
 
 
+_SPECIAL_ROUTES = {"_local_scalar_dense": Route.READ, "copy_": Route.PLANNED}
 _SPECIAL: dict[str, Handler] = {
     "_local_scalar_dense": _read,
     "_assert_async": _read,

@@ -6,15 +6,18 @@ layers of a model repeat the same regions, and each is planned once, for all off
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from .. import locks
+from ..backends.replaying import native_program
 from ..core.device import RunFailure, Runner
 from ..core.spec import Number
 from ..core.storage import Layout, Storage
 from ..lowering.regions import Member, lower_region
+from ..native.interface import Core, NativeProgram
 from .jobs import Job, Origin
 
 if TYPE_CHECKING:
@@ -28,17 +31,20 @@ _MIN_OPS_TO_SPLIT = 6
 _MAX_PATHS = 8192
 
 
-class Fused(NamedTuple):
+@dataclasses.dataclass
+class Fused:
     """A region's program, and the region's slots that it takes as its operands and as its results."""
 
     runner: Runner
     slots: list[int]
+    has_run: bool = False
 
 
 class Path:
     """A sequence of ops that has been seen, as a node of a trie. Storages get slots as they appear.
 
-    `following` has the longer path for each next op, or None where that op starts a new region.
+    `following` has the longer path for each next op, or None where that op starts a new region. `replays` has what the
+    native core needs to run the region, by which of its results are alive.
     """
 
     root: ClassVar[Path]
@@ -51,6 +57,7 @@ class Path:
         self.made: dict[int, tuple[Layout, int]] = {}
         self.written: dict[int, tuple[Layout, int]] = {}
         self.following: dict[tuple, Path | None] = {}
+        self.replays: dict[tuple[bool, ...], tuple[NativeProgram, list[int]]] = {}
         self._programs: dict[tuple[bool, ...], Fused] = {}
 
     def extended(self, plan: KernelPlan, places: tuple[tuple[int, int], ...]) -> Path | None:
@@ -112,8 +119,18 @@ class Region(NamedTuple):
     numbers: list[Number]
     origin: Origin
 
-    def _fused(self) -> Fused:
-        return self.path.fused(tuple(self.storages[slot] is not None for slot in self.path.made))
+    @property
+    def _live(self) -> tuple[bool, ...]:
+        return tuple(self.storages[slot] is not None for slot in self.path.made)
+
+    @property
+    def fused(self) -> Fused:
+        return self.path.fused(self._live)
+
+    def arguments(self) -> tuple[list[Storage], tuple[Number, ...]]:
+        """The storages and the values of its program."""
+        storages = [storage for slot in self.fused.slots if (storage := self.storages[slot]) is not None]
+        return storages, (*[self.starts[slot] for slot in self.path.inputs], *self.numbers)
 
     @property
     def outputs(self) -> list[Storage]:
@@ -121,18 +138,20 @@ class Region(NamedTuple):
 
     def ready(self) -> bool:
         try:
-            return self._fused().runner.ready()
+            return self.fused.runner.ready()
         except Exception:  # `run` meets it again, where the queue can hand it to the user.
             return True
 
     def wait(self) -> None:
-        self._fused().runner.wait()
+        self.fused.runner.wait()
 
     def run(self) -> list[Job] | None:
-        runner, slots = self._fused()
-        storages = [storage for slot in slots if (storage := self.storages[slot]) is not None]
+        fused = self.fused
         try:
-            runner.run(storages, (*[self.starts[slot] for slot in self.path.inputs], *self.numbers))
+            fused.runner.run(*self.arguments())
+            fused.has_run = True
+            if (program := native_program(fused.runner)) is not None:
+                self.path.replays[self._live] = program, fused.slots
             return None
         except RunFailure as failure:
             if failure.wrote:
@@ -183,7 +202,7 @@ class OpenRegion:
         self._numbers += values[count:]
         return True
 
-    def close(self, into: Callable[[Region], None]) -> Region:
+    def close(self, into: Callable[[Region], None]) -> Region | None:
         """Hands the region on, and is then empty. Results that nothing refers to any more will never be stored."""
         assert self._path is not None
         storages: list[Storage | None] = list(self._slots)
@@ -195,4 +214,29 @@ class OpenRegion:
         region = Region(self._path, storages, self._starts, self._numbers, self._origin)
         into(region)
         self._path, self._starts, self._numbers = None, [], []
+        return region
+
+
+class NativeOpenRegion:
+    """`OpenRegion` in the native core, which adds ops to it and runs it by itself too."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def __bool__(self) -> bool:
+        return self._core.region_is_open()
+
+    def add(self, job: Job) -> bool:
+        return self._core.add_to_region(job.plan, len(job.plan.call.operands), job.storages, job.values, job.origin)
+
+    def close(self, into: Callable[[Region], None]) -> Region | None:
+        """Gives nothing if the core has run it."""
+        if self._core.run_region():
+            return None
+        path, storages, starts, numbers, origin = self._core.hand_over_region()
+        try:
+            region = Region(path, storages, starts, numbers, Origin(*origin))
+            into(region)
+        finally:
+            self._core.region_handed_over()
         return region

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import struct
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..config import Settings, settings
-from ..core.device import RunFailure
+from ..core.device import RunFailure, flushes_subnormals
 from ..core.spec import Number
 from ..core.storage import Storage
 from ..errors import CompileError, UnsupportedOpError
@@ -20,9 +19,6 @@ from .wrapper import new_tensor
 
 if TYPE_CHECKING:
     from .plans import KernelPlan
-
-# It is zero on a thread that has called `torch.set_flush_denormal(True)`.
-_SUBNORMAL = struct.unpack("d", struct.pack("Q", 1))[0]
 
 
 class _NotCompiled(CompileError, UnsupportedOpError):
@@ -43,11 +39,11 @@ class Origin(NamedTuple):
     @classmethod
     def now(cls) -> Origin:
         thread = settings()
-        return cls(thread, thread.strict, not _SUBNORMAL)
+        return cls(thread, thread.strict, flushes_subnormals())
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        differs = self.flushes_subnormals != (not _SUBNORMAL)
+        differs = self.flushes_subnormals != flushes_subnormals()
         if differs:
             torch.set_flush_denormal(self.flushes_subnormals)
         try:

@@ -3,20 +3,24 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .. import locks
+from .. import interrupts, locks
+from ..backends.replaying import native_program
 from ..compat import torch as internals
 from ..config import settings
 from ..core.device import Device, Loans, Runner
+from ..core.spec import Number
 from ..core.storage import Layout, Meta, Storage
 from ..lowering import rules
 from ..lowering.call import Call, Signature, substitute
 from ..lowering.lowered import Lowered
 from ..lowering.metadata import Description, describe
+from ..native.interface import NativeProgram
 from ..ops.registry import Unsupported, bind
-from . import host, transfer, views
+from . import host, recording, teaching, transfer, views
 from .composite import CompositePlan, Dispatch
 from .jobs import Job, Origin
 from .queue import queue
+from .recorded import RecordingPlan
 from .scan import Foreign, Invocation, first_device
 from .wrapper import DeviceTensor, new_tensor
 
@@ -71,17 +75,32 @@ class KernelPlan:
 
     def run(self, invocation: Invocation) -> Any:
         outputs = [Storage(layout.nbytes) for layout in self.layouts]
-        origin = Origin.now()
-        job = Job(self, invocation.storages + outputs, (*invocation.offsets, *invocation.numbers), origin)
-        # A guard's error is raised at the call.
-        now = self.lowered.has_checks or (self.has_run and not origin.thread.fuse and not queue.busy)
+        job = Job(self, invocation.storages + outputs, (*invocation.offsets, *invocation.numbers), Origin.now())
         if invocation.plain:
-            self._run_with_plain_operands(job, invocation, now)
-        elif now:
+            self._run_with_plain_operands(job, invocation, self._runs_now(job))
+        else:
+            self._start(job)
+        if invocation.device is None:
+            teaching.teach_plan(self, invocation)
+        return self._returned(outputs, invocation)
+
+    @interrupts.held
+    def start(self, storages: list[Storage], values: tuple[Number, ...]) -> NativeProgram | None:
+        """For the native core, when it knows the call but cannot run it. Gives what it can run next time."""
+        self._start(Job(self, storages, values, Origin.now()))
+        return native_program(self.runner) if self.has_run else None
+
+    def _runs_now(self, job: Job) -> bool:
+        """A guard's error is raised at the call."""
+        return self.lowered.has_checks or (self.has_run and not job.origin.thread.fuse and not queue.busy)
+
+    def _start(self, job: Job) -> None:
+        if (tape := recording.tape.get()) is not None:
+            tape.add(job)
+        elif self._runs_now(job):
             queue.run_now(job)
         else:
             queue.submit(job)
-        return self._returned(outputs, invocation)
 
     def _run_with_plain_operands(self, job: Job, invocation: Invocation, now: bool) -> None:
         """Their owner may change them as soon as the call returns, so those of a deferred job are copied."""
@@ -132,6 +151,10 @@ class Planner:
             reason = str(error)
         return fall_back(signature, args, kwargs, device, reason)
 
+    def forget(self) -> None:
+        self.plans.clear()
+        teaching.forget_plans()
+
     def _remember(self, key: tuple, invocation: Invocation) -> Plan:
         with locks.core:
             plan = self.plans.get(key) or self._make(invocation.call(), invocation)
@@ -142,6 +165,13 @@ class Planner:
         return plan
 
     def _make(self, call: Call, invocation: Invocation) -> Plan:
+        plan = self._make_by_rule(call, invocation)
+        recordable = (
+            call.rule is not None and call.rule.one_program and not (call.signature.written or call.number_kinds)
+        )
+        return RecordingPlan(plan, KernelPlan) if recordable and isinstance(plan, CompositePlan) else plan
+
+    def _make_by_rule(self, call: Call, invocation: Invocation) -> Plan:
         signature, args, kwargs = call.signature, invocation.args, invocation.kwargs
         positional, named = bind(signature.op, signature.form, args, kwargs)
         call.rule = next((r for r in signature.rules if r.when is None or r.when(*positional, **named)), None)

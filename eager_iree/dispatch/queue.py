@@ -13,7 +13,8 @@ from .. import interrupts, locks
 from ..compat import torch as internals
 from ..config import settings
 from ..core.storage import Poison, Storage
-from .fusion import OpenRegion
+from . import recording
+from .fusion import NativeOpenRegion, OpenRegion
 from .jobs import Job, Origin
 
 # How far a cold run goes ahead of its compiles: in ops, and in the bytes that are uploaded meanwhile.
@@ -42,13 +43,13 @@ class Queue:
     """Its callers hold signal handlers back. Handlers run only while it waits for a compiler, between two works."""
 
     def __init__(self) -> None:
-        self._backlog: collections.deque[Work] = collections.deque()
-        self._region = OpenRegion()
+        self.backlog: collections.deque[Work] = collections.deque()
+        self.region: OpenRegion | NativeOpenRegion = OpenRegion()
         self._uploaded = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._region or self._backlog)  # In this order, since work moves from one to the other.
+        return bool(self.region or self.backlog)  # In this order, since work moves from one to the other.
 
     def submit(self, job: Job) -> None:
         fuse = job.origin.thread.fuse
@@ -57,12 +58,22 @@ class Queue:
         if not fuse:
             job.ready()
         with locks.core:
-            while not (fuse and self._region.add(job)):
-                if not self._region:
-                    self._backlog.append(job)
+            while not (fuse and self.region.add(job)):
+                if not self.region:
+                    self.backlog.append(job)
                     break
                 self._close_region()
         self._advance(keep)
+
+    def extend(self, works: Sequence[Work]) -> None:
+        """Queues work that is not to be fused any further."""
+        for work in works:
+            work.ready()
+        with locks.core:
+            while self.region:
+                self._close_region()
+            self.backlog.extend(works)
+        self._advance(_MAX_BACKLOG)
 
     def clear_way(self, job: Job) -> None:
         """Finishes all earlier work, and the job's own compiles."""
@@ -79,11 +90,13 @@ class Queue:
 
     def make_room(self, nbytes: int) -> None:
         """Comes before an upload, whose memory waiting work may keep alive."""
+        recording.refuse()
         if self._uploaded > _MAX_UPLOADED_BYTES:
             self.finish()
         self._uploaded = self._uploaded + nbytes if self.busy else 0
 
     def finish(self) -> None:
+        recording.refuse()
         if not self.busy:
             self._raise_own_error()
             return
@@ -94,25 +107,25 @@ class Queue:
                 self._advance(0)
 
     def _close_region(self) -> None:
-        if self._region:
-            self._region.close(into=self._backlog.append).ready()
+        if self.region and (region := self.region.close(into=self.backlog.append)) is not None:
+            region.ready()
 
     def _advance(self, keep: int) -> None:
         """Runs what is ready, and waits for the rest until only `keep` works are left."""
-        while self._backlog:
+        while self.backlog:
             with locks.core:
-                while self._backlog and (first := self._backlog[0]).ready():
+                while self.backlog and (first := self.backlog[0]).ready():
                     # A backend's `compile` is interruptible, and a handler may have run the work meanwhile.
-                    if self._backlog and self._backlog[0] is first:
+                    if self.backlog and self.backlog[0] is first:
                         interrupts.atomically(self._run_first)
-                if len(self._backlog) <= keep:
+                if len(self.backlog) <= keep:
                     break
             first.wait()
         self._raise_own_error()
 
     def _run_first(self) -> None:
         """The work stays queued while it runs, so that other threads find the queue busy."""
-        work, pieces = self._backlog[0], None
+        work, pieces = self.backlog[0], None
         try:
             with work.origin.restored():
                 pieces = work.run()
@@ -121,12 +134,12 @@ class Queue:
                 storage.data = Poison(error)
             work.origin.thread.error = work.origin.thread.error or error
         if pieces:
-            self._backlog.rotate(-1)
-            self._backlog.extendleft(reversed(pieces))
-            self._backlog.pop()
+            self.backlog.rotate(-1)
+            self.backlog.extendleft(reversed(pieces))
+            self.backlog.pop()
         else:
-            self._backlog.popleft()
-        if not self._backlog:
+            self.backlog.popleft()
+        if not self.backlog:
             self._uploaded = 0
 
     @staticmethod

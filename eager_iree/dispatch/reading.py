@@ -2,7 +2,7 @@
 
 import torch
 
-from .. import interrupts
+from .. import interrupts, native
 from ..compat import torch as internals
 from ..core.device import Device
 from . import host, transfer
@@ -10,9 +10,14 @@ from .queue import queue
 from .wrapper import DeviceTensor
 
 
-@interrupts.held
 def to_host(tensor: DeviceTensor) -> torch.Tensor:
     """A plain tensor with the same values and strides."""
+    copy = native.core.to_host(tensor) if native.core is not None and internals.is_unobserved() else None
+    return _to_host(tensor) if copy is None else copy
+
+
+@interrupts.held
+def _to_host(tensor: DeviceTensor) -> torch.Tensor:
     queue.finish()
     with internals.unobserved():
         return host.Mirror(tensor).on_host(tensor)

@@ -2,7 +2,8 @@
 
 How to call a kernel:
 
-- Its bindings are the spec's storages, in order, and then one that holds a `Grid`'s words, 64 bits each.
+- Its bindings are the spec's storages, in order, and then one that holds a `Grid`'s words, 64 bits each,
+  and one word more. If that is 1, a CPU kernel first turns off the flushing of subnormal numbers, which IREE turns on.
 - It is dispatched over `Grid.groups` workgroups along x. On the CPU any other count is right too, since a
   workgroup loops over the tiles; it reads only `workgroup_id_x`, `workgroup_count_x`, `binding_ptrs` and
   `local_memory` of IREE's executable-library ABI, and nothing of the environment.
@@ -16,11 +17,10 @@ How to call a kernel:
 from typing import NamedTuple
 
 from ..core.elements import ELEMENTS
-from ..core.spec import Spec
+from ..core.spec import SCRATCH_BYTES, Spec
 from .builder import Builder, Memory, Register, bytes_of
 from .linalg import Formula
 
-SCRATCH_BYTES = 1 << 19
 _CACHE_LINE = 64
 
 
@@ -63,7 +63,7 @@ class Frame:
         return word.cast("arith.bitcast", dtype) if dtype.startswith("f") else word
 
     def launch_word(self, number: int) -> Register:
-        """One of the three words that follow the scalars."""
+        """One of the four words that follow the scalars."""
         return self.builder.index(self.builder.load(self.words, self.spec.geometry_length + len(self.values) + number))
 
     def scratch(self, count: int, element: str) -> Memory:

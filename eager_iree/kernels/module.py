@@ -2,7 +2,7 @@
 
 For a kernel `k`, `record_k(commands, storages..., scalars, groups)` adds its dispatch to a command
 buffer. It takes raw buffers, so a launch allocates nothing. On `local-sync`, the command buffer of
-`open_inline()` runs each dispatch as it is recorded. Every CPU module also has the ring's `serve` and `locate`.
+`open_inline()` runs each dispatch as it is recorded. Every CPU module also has `locate`, for the native core.
 """
 
 import re
@@ -12,7 +12,7 @@ from ..core.spec import Spec
 from ..core.target import Target
 from . import table
 from .builder import Builder
-from .cpu import ring
+from .cpu import entry
 from .cpu.rounding import contract_series
 from .frame import Frame, Machine
 from .gpu import module as gpu_module
@@ -112,25 +112,26 @@ def _bodies(
     for symbol, spec, formula in kernels:
         count = len(spec.bindings) + 1
         frame = Frame(spec, formula if machine.is_gpu else contract_series(formula), machine, f"#layout{count}")
+        if not machine.is_gpu:
+            entry.keep_subnormals(frame, x86)
         table.schedule_for(spec, target).emit(frame)
         yield symbol, count, frame.builder
     if not machine.is_gpu:
-        yield "serve", 1, ring.serve("#layout1", x86)
-        yield "locate", 1, ring.locate("#layout1", [symbol for symbol, _, _ in kernels])
+        yield "locate", 1, entry.locate("#layout1", [symbol for symbol, _, _ in kernels])
 
 
 def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, attribute: str) -> str:
     """`attribute` is the target's `#hal.executable.target`."""
-    machine, x86 = _machine(target, attribute), "x86_64" in attribute
+    machine = _machine(target, attribute)
     if target.gpu is not None:
         attribute = gpu_module.executable_target(target.device, target.gpu)
     else:
         settings = "debug_symbols = false, link_ukernel_bitcode = false"
         attribute = rewrite(r"\btarget_triple = ", rf"{settings}, \g<0>", attribute)
     workgroup = f" workgroup_size = [{THREADS}, 1, 1]" if target.is_gpu else ""
-    functions, hosts = ([], [gpu_module.BARRIER]) if target.is_gpu else ([ring.jump(x86)], [])
+    functions, hosts = [], [gpu_module.BARRIER] if target.is_gpu else []
     layouts, exports = {}, []
-    for ordinal, (symbol, count, body) in enumerate(_bodies(kernels, target, machine, x86)):
+    for ordinal, (symbol, count, body) in enumerate(_bodies(kernels, target, machine, "x86_64" in attribute)):
         layout = f"#layout{count}"
         bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * count)
         layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"

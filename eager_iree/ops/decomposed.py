@@ -20,7 +20,7 @@ def borrow(find: Callable[[Op], Any], names: str, **traits: Any) -> None:
 borrow(
     internals.explicit_kernel,
     """
-    select_backward slice_backward diagonal_backward masked_scatter_backward
+    masked_scatter_backward
     select_scatter slice_scatter diagonal_scatter as_strided_scatter
     alias_copy as_strided_copy detach_copy diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy
     split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
@@ -28,6 +28,9 @@ borrow(
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
     """,
     data_dependent=True,
+)
+borrow(
+    internals.explicit_kernel, "select_backward slice_backward diagonal_backward", data_dependent=True, one_program=True
 )
 borrow(internals.explicit_kernel, "narrow_copy")
 

@@ -29,7 +29,9 @@ def _in_order(length: int, reverse: bool) -> range:
 
 
 # The workspace that oneDNN returns has a size of its own choosing. Ours is empty: backward recomputes.
-@composite(aten.mkldnn_rnn_layer.default, data_dependent=True, when=lambda *args: _is_lstm(args[9], args[8]))
+@composite(
+    aten.mkldnn_rnn_layer.default, data_dependent=True, one_program=True, when=lambda *args: _is_lstm(args[9], args[8])
+)
 def lstm(x: Tensor, *args: Any) -> Any:
     dtype, reverse, has_biases = x.dtype, args[6], args[11]
     x, input_weight, hidden_weight, first_bias, second_bias, h, c = (t.float() for t in (x, *args[:6]))
@@ -45,7 +47,12 @@ def lstm(x: Tensor, *args: Any) -> Any:
     return output, h.clone().reshape(state_shape), c.to(dtype).reshape(state_shape), workspace
 
 
-@composite(aten.mkldnn_rnn_layer_backward.default, data_dependent=True, when=lambda *args: _is_lstm(args[14], args[20]))
+@composite(
+    aten.mkldnn_rnn_layer_backward.default,
+    data_dependent=True,
+    one_program=True,
+    when=lambda *args: _is_lstm(args[14], args[20]),
+)
 def lstm_backward(*args: Any) -> Any:
     x, input_weight, hidden_weight, first_bias, second_bias, h, c, output = (t.float() for t in args[:8])
     reverse, has_biases, state_shape = args[13], args[17], output.shape[1:]

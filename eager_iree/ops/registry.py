@@ -76,6 +76,8 @@ class Rule:
             for PyTorch's checks as `lowering.shrinking` says.
         data_dependent: PyTorch is not asked about the call, so the rule must check it and lay out its
             results itself: their shapes depend on values, or the rule is PyTorch's own CPU definition.
+        one_program: the composite's ops depend only on its operands' layouts and its other arguments, not on
+            offsets or values. They are then recorded once, fused, and repeated as one program.
         when: the rule applies only if this holds for the call's arguments. It may not look at the values of
             tensors, nor tell apart dynamic numbers of one class.
     """
@@ -85,6 +87,7 @@ class Rule:
     dynamic: bool = False
     any_size: bool = False
     data_dependent: bool = False
+    one_program: bool = False
     shape: Callable[..., Sequence[int]] | None = None
     when: Callable[..., bool] | None = None
 

@@ -37,7 +37,7 @@ def _has_elements(x: Tensor, *_: Any) -> bool:
     return x.numel() > 0
 
 
-@composite(aten._native_multi_head_attention.default, when=_has_elements)
+@composite(aten._native_multi_head_attention.default, one_program=True, when=_has_elements)
 def multi_head_attention(query: Tensor, key: Tensor, value: Tensor, _: int, heads: int, *rest: Any) -> Any:
     *parameters, mask, need_weights, average, mask_type = rest
     output, weights = _attend((query, key, value), heads, parameters, mask, mask_type, need_weights)
@@ -49,7 +49,7 @@ def _with_residual(update: Tensor, x: Tensor) -> Tensor:
     return (x + update).to(update.dtype)
 
 
-@composite(aten._transformer_encoder_layer_fwd.default, when=_has_elements)
+@composite(aten._transformer_encoder_layer_fwd.default, one_program=True, when=_has_elements)
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     attention, (use_gelu, norm_first, eps), norms, dense = rest[:4], rest[4:7], rest[7:11], rest[11:15]
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ..compat.iree_runtime import LazyDeviceArray
+from ..core.storage import InBlock
 from .memory import Block
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-class BlockArray(LazyDeviceArray):
+class BlockArray(LazyDeviceArray, InBlock):
     """An array in a block of device memory. A pooled block goes back with the last array that shows it.
 
     `to_host` copies: a mapping could outlive the array, and see the block's next use.

@@ -39,9 +39,9 @@ NO_RESULTS = keep_forever(rt.VmVariantList(0))
 
 @functools.lru_cache(maxsize=4096)
 def scalar_packer(spec: Spec) -> struct.Struct:
-    """Packs a launch's scalars and its three tile sizes as the words that its kernel reads."""
+    """Packs a launch's scalars and its three tile sizes as the words that its kernel reads. The last is 0."""
     values = "".join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)
-    return struct.Struct(f"<{spec.geometry_length}q{values}3q")
+    return struct.Struct(f"<{spec.geometry_length}q{values}3q8x")
 
 
 def call_arguments(commands: Any, blocks: Sequence[Block] = (), groups: int | None = None) -> rt.VmVariantList:
@@ -103,7 +103,14 @@ class Driver(abc.ABC):
         try:
             return self.create_block(nbytes)
         except MemoryError:
-            raise torch.OutOfMemoryError(f"IREE device {self.name!r} cannot allocate {nbytes:,} bytes") from None
+            raise self.out_of_memory(nbytes) from None
+
+    def out_of_memory(self, nbytes: int) -> torch.OutOfMemoryError:
+        return torch.OutOfMemoryError(f"IREE device {self.name!r} cannot allocate {nbytes:,} bytes")
+
+    def pool_bytes(self) -> tuple[int, int]:
+        """How much memory is in use, and how much is idle."""
+        return self.pool.used, self.pool.idle
 
     def allocator(self, count: int, dtype: torch.dtype) -> Callable[[], BlockArray]:
         pool, sizes = self.pool, fitting(count * dtype.itemsize)

@@ -10,18 +10,20 @@ import numpy as np
 from .. import locks
 
 _CACHE_LINE = 64
-_LARGE = 1 << 16
+LARGE = 1 << 16
 # A large request may take an idle block of one of this many larger classes.
-_LARGER_CLASSES = 5
+LARGER_CLASSES = 5
 # Idle blocks may raise the pool above its highest use by this share of it, and by no more than the use has
 # ever fallen, since weights need no slack. They never exceed the cap.
-_SLACK = 0.25
-_SLACK_BYTES = 4 << 20
-_MAX_IDLE_BYTES = 4 << 30
+SLACK = 0.25
+SLACK_BYTES = 4 << 20
+MAX_IDLE_BYTES = 4 << 30
 
 
 class Block:
     """One allocation. `host` is its memory as bytes, from `address` on, where the host can reach it."""
+
+    handle: Any = None
 
     __slots__ = ("address", "buffer", "host", "ref", "size")
 
@@ -52,7 +54,7 @@ def size_class(nbytes: int) -> int:
 def fitting(nbytes: int) -> list[int]:
     """The classes whose blocks may serve a request, best first."""
     sizes = [size_class(nbytes)]
-    for _ in range(_LARGER_CLASSES if sizes[0] >= _LARGE else 0):
+    for _ in range(LARGER_CLASSES if sizes[0] >= LARGE else 0):
         sizes.append(size_class(sizes[-1] + 1))
     return sizes
 
@@ -93,7 +95,7 @@ class Pool:
                     return self._note_use(free.pop())
             size = sizes[0]
             peak = max(self.peak, self._used + size)
-            self.trim(peak + min(int(peak * _SLACK), self._swing) + _SLACK_BYTES - self._used - size)
+            self.trim(peak + min(int(peak * SLACK), self._swing) + SLACK_BYTES - self._used - size)
         block = self._create(size)
         block.size = size
         with locks.memory:
@@ -120,7 +122,7 @@ class Pool:
         with locks.memory:
             self._used -= block.size
             self._swing = max(self._swing, self.peak - self._used)
-            if self.idle + block.size <= _MAX_IDLE_BYTES:
+            if self.idle + block.size <= MAX_IDLE_BYTES:
                 self.idle += block.size
                 free = self._free[block.size] = self._free.pop(block.size, [])
                 free.append(block)

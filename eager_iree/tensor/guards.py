@@ -48,8 +48,8 @@ def _exporting_copies(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
     return export
 
 
-@interrupts.held
 @functools.cache
+@interrupts.held
 def install() -> tuple[torch.library.Library, ...]:
     """The registrations last as long as the result, which the cache holds."""
     library = torch.library.Library("aten", "IMPL")

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from .. import interrupts
+from .. import interrupts, native
 from ..backends.resolving import DeviceLike, resolve
 from ..compat import torch as internals
 from ..core import strides as st
 from ..core.device import Device
-from ..dispatch.operators import as_weight
 from ..dispatch.reading import from_host, to_host
 from ..dispatch.wrapper import DeviceTensor, device_of
 from ..errors import EagerIREEError
@@ -66,8 +65,6 @@ def _move(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
         # A parameter that is moved in inference mode can still be trained afterwards.
         with torch.inference_mode(tensor.is_inference()):
             moved: torch.Tensor = torch.nn.Parameter(_copy(tensor, device), tensor.requires_grad)
-            if isinstance(moved, DeviceTensor) and moved.dim() == 2:
-                moved = as_weight(moved)
         vars(moved).update(own_attributes(tensor))
     else:
         moved = _copy(tensor, device).requires_grad_(tensor.requires_grad and tensor.is_leaf)
@@ -156,6 +153,15 @@ def _map(value: Any, move: Callable[[torch.Tensor], torch.Tensor], seen: dict[in
     return value
 
 
+def _wrap_quickly(tensor: torch.Tensor, device: DeviceLike) -> torch.Tensor | None:
+    """A loop may wrap each small input, so the native core copies those that have nothing else to them."""
+    found = resolve(device)
+    if not found.replays or tensor.requires_grad or not internals.is_unobserved() or tensor.grad is not None:
+        return None
+    guards.install()
+    return native.core and native.core.from_host(tensor, found)
+
+
 def wrap(obj: Any, device: DeviceLike = None) -> Any:
     """Moves tensors to an IREE device, like `.to(device)`.
 
@@ -166,6 +172,8 @@ def wrap(obj: Any, device: DeviceLike = None) -> Any:
     `device` is a name in `IREE_DEVICE_MAP` or a backend. It defaults to `EAGER_IREE_DEVICE`, or ``cpu``;
     but then a tensor that is already on a device stays there.
     """
+    if type(obj) is torch.Tensor and (moved := _wrap_quickly(obj, device)) is not None:
+        return moved
     backend = resolve(device).backend
     return _map(obj, lambda tensor: move_tensor(tensor, None if device is None else backend), {})
 

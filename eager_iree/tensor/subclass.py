@@ -18,7 +18,6 @@ from ..core import dtypes
 from ..core.storage import usable
 from ..counters import counters
 from ..dispatch.dispatcher import dispatch
-from ..dispatch.operators import add_shortcuts
 from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor, new_tensor, rebind, whole_tensor
 from ..errors import EagerIREEError
@@ -94,8 +93,11 @@ class TorchMLIRTensor(DeviceTensor):
         counters.host_reads += 1
         return to_host(self)
 
-    @interrupts.held
     def tolist(self) -> Any:
+        return self._read().tolist() if internals.is_unobserved() else self._list_unobserved()
+
+    @interrupts.held
+    def _list_unobserved(self) -> Any:
         with internals.unobserved():
             return self._read().tolist()
 
@@ -195,7 +197,6 @@ def _conversion(usual: Callable[[torch.Tensor], Any]) -> Callable[[TorchMLIRTens
 
 def _complete(cls: type[TorchMLIRTensor]) -> None:
     DeviceTensor.concrete = cls
-    add_shortcuts(cls)
     for name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
         setattr(cls, name, _conversion(getattr(torch.Tensor, name)))
     for member in vars(cls).values():

@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     run.usage = "%(prog)s [-h] [--device DEVICE] [--fuse] [--strict] [--lockstep] script.py [args...]"
     for name, (_, summary) in _DELEGATED.items():
         commands.add_parser(name, help=summary)
+    commands.add_parser("build", help="build the native core now, beside the package")
     cache = commands.add_parser("cache", help="show or empty the kernel cache on disk")
     cache.add_argument("action", choices=["info", "clear"])
     return parser
@@ -52,6 +53,11 @@ def _run(argv: list[str]) -> int:
     if given.command == "cache":
         cache = disk_cache()
         print(cache.info() if given.action == "info" else f"removed {cache.clear():,} kernels from {cache.directory}")
+        return 0
+    if given.command == "build":
+        from ..native import build
+
+        print(build.install())
         return 0
     if given.command is None:
         parser.error("give a command")

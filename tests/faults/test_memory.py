@@ -25,17 +25,19 @@ def test_a_dropped_tensor_frees_its_buffer_without_the_cycle_collector(fuse):
         with options(strict=False):
             torch.fft.rfft(y.detach())
         y.data_ptr()
-        assert pool.used > before
+        assert used() > before
 
-    pool = open_driver("cpu").pool
+    def used():
+        return open_driver("cpu").pool_bytes()[0]
+
     gc.collect()
     gc.disable()
     try:
-        before = pool.used
+        before = used()
         for _ in range(2):  # While plans are being made, and then with them.
             use()
             synchronize()
-            assert pool.used == before
+            assert used() == before
     finally:
         gc.enable()
 

@@ -1,13 +1,14 @@
 """The CPU's launches overlap Python, and must look as if they did not."""
 
-import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import eager_iree
-from eager_iree.backends.drivers import open_driver
-from eager_iree.kernels.cpu.ring import SHIFT
+from eager_iree import native
+from eager_iree.runtime.cpu.driver import thread_count
+from tests.faults.support import wait_until
 from tests.support import assert_matches_eager, run_python
 
 LARGE = (700, 1001)
@@ -89,18 +90,15 @@ def test_a_signal_handler_may_launch_in_the_middle_of_a_launch():
     run_python(source)
 
 
-def test_the_workers_stop_when_there_is_no_work():
+@pytest.mark.skipif(native.load() is None, reason="the workers are the native core's")
+def test_the_workers_sleep_when_there_is_no_work():
     x = eager_iree.wrap(torch.zeros(LARGE))
-    stream = open_driver("cpu")._stream
-    for step in range(1, 4):
-        shifts = stream._shifts
+    for _ in range(3):
         eager_iree.unwrap(x.add_(1))
-        assert step == 1 or stream._shifts > shifts
-        deadline = time.monotonic() + 60
-        while stream._shared.words[SHIFT]:
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+        wait_until(lambda: not native.core.awake_workers(), seconds=60)
     assert eager_iree.unwrap(x).unique().tolist() == [3]
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert names.count("eager_iree\n") >= thread_count() - 1
 
 
 @pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.elements import ELEMENTS
-from ...core.spec import Kind, Spec, Store
+from ...core.spec import SCRATCH_BYTES, Kind, Spec, Store
 from ..builder import Register, Registers, bytes_of, dot, product, unravel
-from ..frame import SCRATCH_BYTES, Frame
+from ..frame import Frame
 from ..point import Point, Ramp, combine, row_stages, uniform_instructions
 from .rounding import rounded
 from .tiles import CpuSchedule, Range, Tiling, for_each_tile

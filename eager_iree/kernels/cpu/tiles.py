@@ -13,7 +13,6 @@ from ...core.target import Target
 from ..builder import Register, Registers, product, unravel
 from ..frame import Frame
 from ..schedule import Schedule, beyond_limits, ceil_div
-from . import ring
 
 Range = tuple[Register, Register]
 
@@ -21,7 +20,8 @@ Range = tuple[Register, Register]
 _PARALLEL_MICROSECONDS = 40
 _TILE_MICROSECONDS = 10
 _TILES_PER_THREAD = 24
-_MAX_STORAGES = ring.SLOT_WORDS - ring.SLOT_HEADER - 1
+# IREE's HAL module takes 32 bindings, and the last one holds the scalars.
+_MAX_STORAGES = 31
 
 
 class Tiling(NamedTuple):

@@ -1,71 +1,96 @@
-"""The CPU device: small launches run on the caller's thread, and IREE's workers help with large ones."""
+"""What the CPU's two drivers share: memory that the host can address, and a command buffer that runs at once."""
 
-import atexit
 import functools
+import math
 import os
-from collections.abc import Sequence
+import threading
+from pathlib import Path
 
 import iree.runtime as rt
 import numpy as np
 import torch
 
-from ...core.device import Launcher
-from ...core.spec import Spec
+from ...core.spec import SCRATCH_BYTES
 from ...core.target import cpu_target
-from ...kernels.cpu.ring import MAX_THREADS
 from ..array import BlockArray
-from ..hal import Driver, Grids, HalDevice, keep_forever, scalar_packer
+from ..hal import NO_RESULTS, Driver, HalDevice, call_arguments, keep_forever
 from ..memory import Block, aligned_bytes
-from .ring import Slot
-from .stream import Stream
 
 _MEMORY = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _USAGE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING | rt.BufferUsage.MAPPING_PERSISTENT)
-_LARGE_BLOCK = 1 << 20
-_SMALL_UPLOAD = 1 << 14
-# A launch this long gains little from overlapping Python, and would hold the cores against PyTorch's own
-# threads if the program went on to a plain op. So the caller sees it to its end.
-_LONG_MICROSECONDS = 8000
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cpu_quota(root: Path, membership: str) -> float:
+    """How many cores' time the process may use. `membership` is the text of its `/proc/self/cgroup`."""
+    cores = math.inf
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        own = root / controllers / group.lstrip("/")
+        for directory in (own, *own.parents[: len(Path(group).parts) - 1]):
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            try:
+                quota, period = " ".join((directory / name).read_text() for name in names).split()
+            except (OSError, ValueError):
+                continue
+            cores = min(cores, int(quota) / int(period)) if quota.isdecimal() else cores
+    return cores
+
+
+@functools.cache
+def _most_threads() -> float:
+    try:
+        cores = cpu_quota(_CGROUPS, Path("/proc/self/cgroup").read_text())
+    except OSError:
+        return math.inf
+    return math.ceil(cores) if math.isfinite(cores) else cores
+
+
+def thread_count() -> int:
+    """As many as PyTorch uses; but under a CPU quota, more would only spend it on waiting for each other."""
+    return int(min(torch.get_num_threads(), _most_threads()))
+
+
+@functools.cache
+def _thread_pool(threads: int, process: int, purpose: object) -> HalDevice:
+    rt.flags.parse_flags(f"--task_topology_group_count={threads}", f"--task_worker_local_memory={SCRATCH_BYTES}")
+    return keep_forever(HalDevice.on_host("local-task"))
+
+
+def thread_pool(threads: int, purpose: object) -> HalDevice:
+    """IREE's workers. A forked child gets its own, since it inherits no threads."""
+    return _thread_pool(threads, os.getpid(), purpose)
 
 
 class CpuDriver(Driver):
     name = "cpu"
 
-    def __init__(self, cpu: str = "host") -> None:
+    def __init__(self, cpu: str) -> None:
         super().__init__()
         self.target = cpu_target(cpu)
         self.hal_device = HalDevice.on_host("local-sync")
-        self._import = self.hal.allocator.import_host_allocation
-        self._stream = keep_forever(Stream(self.hal_device, self._block))
-        os.register_at_fork(before=self.synchronize, after_in_child=self._stream.reset)
-        atexit.register(self.synchronize)
+        self._thread = threading.local()
 
-    def synchronize(self) -> None:
-        if self._stream.busy:
-            self._stream.finish()
+    def hal_buffer(self, data: np.ndarray) -> rt.HalBuffer:
+        return self.hal.allocator.import_host_allocation(data, _MEMORY, _USAGE)
+
+    def block_over(self, data: np.ndarray) -> Block:
+        return Block(self.hal_buffer(data), data)
 
     def create_block(self, nbytes: int) -> Block:
-        if nbytes >= _LARGE_BLOCK:
-            self.synchronize()  # The stream holds on to blocks that the pool has given up to make room.
-        return self._block(aligned_bytes(nbytes))
-
-    def _block(self, data: np.ndarray) -> Block:
-        return Block(self._import(data, _MEMORY, _USAGE), data)
+        return self.block_over(aligned_bytes(nbytes))
 
     def borrow(self, data: np.ndarray, dtype: torch.dtype) -> BlockArray:
-        return BlockArray(self, self._block(data), (len(data) // dtype.itemsize,), dtype)
+        return BlockArray(self, self.block_over(data), (len(data) // dtype.itemsize,), dtype)
 
     def _bytes(self, array: BlockArray, count: int) -> np.ndarray:
         self.synchronize()
         return array.block.host[array.start : array.start + count]
 
     def upload(self, target: BlockArray, data: np.ndarray) -> None:
-        if self._stream.busy and target.parent is None and target.nbytes <= _SMALL_UPLOAD:
-            # Launches may still use the pooled block. A new one costs less than waiting for them.
-            target.block = self.create_block(target.nbytes)
-            target.block.host[: len(data)] = data
-        else:
-            self._bytes(target, len(data))[:] = data
+        self._bytes(target, len(data))[:] = data
 
     def download(self, source: BlockArray, data: np.ndarray) -> None:
         data[:] = self._bytes(source, len(data))
@@ -73,25 +98,12 @@ class CpuDriver(Driver):
     def copy(self, target: BlockArray, source: BlockArray) -> None:
         self._bytes(target, source.nbytes)[:] = self._bytes(source, source.nbytes)
 
-    def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
-        stream = self._stream
-        kernel_at = stream.address(module, symbol)
-
-        def slot_for(threads: int) -> Slot:
-            (grid,) = grids(threads)
-            words = scalar_packer(spec).pack(*grid.words)
-            return Slot.of(kernel_at, grid.groups, min(threads, MAX_THREADS), words, len(spec.bindings))
-
-        (shared,) = grids(2)
-        if shared.groups == 1:
-            return functools.partial(stream.launch, slot_for(1))
-        long = shared.microseconds > _LONG_MICROSECONDS
-        slots: dict[int, Slot] = {}
-
-        def launch(arrays: Sequence[BlockArray]) -> None:
-            threads = torch.get_num_threads()
-            stream.launch(slots.get(threads) or slots.setdefault(threads, slot_for(threads)), arrays)
-            if long:
-                stream.finish()
-
-        return launch
+    def run_inline(self, module: bytes, symbol: str, blocks: list[Block]) -> None:
+        """Dispatches one workgroup on this thread. Submitting a command buffer would double the cost."""
+        if not hasattr(self._thread, "commands"):
+            context, function = self.hal_device.function(module, "open_inline")
+            results = rt.VmVariantList(1)
+            context.invoke(function, rt.VmVariantList(0), results)
+            self._thread.commands = results.get_as_ref(0)
+        context, function = self.hal_device.function(module, f"record_{symbol}")
+        context.invoke(function, call_arguments(self._thread.commands, blocks, 1), NO_RESULTS)
