@@ -1,5 +1,15 @@
 """Package metadata lives in pyproject.toml."""
 
-from setuptools import setup
+from pathlib import Path
 
-setup()
+from setuptools import Distribution, setup
+
+
+class WithNativeCore(Distribution):
+    """After `eager-iree build`, a wheel carries the native core, and so is for this platform and Python alone."""
+
+    def has_ext_modules(self):
+        return any(Path(__file__).parent.glob("eager_iree/native/*.so"))
+
+
+setup(distclass=WithNativeCore)

@@ -32,7 +32,7 @@ from .interface import Core
 BESIDE_PACKAGE = Path(__file__).parent
 _SOURCES = BESIDE_PACKAGE / "src"
 _NAME = "eager_iree_core"
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-pthread", "-pipe")
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-pthread", "-pipe")
 # PyTorch's headers take longer than our code, so the files are compiled as two units, side by side.
 _WITH_PYTHON_BINDINGS = ("module.cpp", "tensor.cpp")
 # The version of the executable-library ABI by which each release of IREE calls its kernels.
@@ -84,7 +84,7 @@ def load() -> Core:
     return cast(Core, module)
 
 
-def build(directory: Path) -> Path:
+def build(directory: Path, werror: bool = False) -> Path:
     """Any number of processes may call it at once: one builds, and the others wait. Raises `Unavailable`."""
     if sys.platform != "linux":
         raise Unavailable("it is built only on Linux")
@@ -100,19 +100,19 @@ def build(directory: Path) -> Path:
             if not path.is_file() or (directory != BESIDE_PACKAGE and distrust(path.stat())):
                 progress = f"eager_iree: building its native core for torch {torch.__version__} (once, under a minute)"
                 print(progress, file=sys.stderr, flush=True)
-                replace_atomically(path, _compile(compiler), mode=0o644)
+                replace_atomically(path, _compile(compiler + ["-Werror"] * werror), mode=0o644)
     except OSError as error:
         raise Unavailable(f"it cannot be kept in {directory}: {error}. Set XDG_CACHE_HOME to another place.") from None
     return path
 
 
-def install() -> Path:
+def install(werror: bool = False) -> Path:
     """Builds it beside the package, in place of any older one; or in the user's cache if that is read-only."""
     if not os.access(BESIDE_PACKAGE, os.W_OK):
-        return find() or build(config.native_directory())
+        return find() or build(config.native_directory(), werror)
     path, found = BESIDE_PACKAGE / file_name(), find()
-    if found is None:
-        found = build(BESIDE_PACKAGE)
+    if found is None or werror:
+        found = build(BESIDE_PACKAGE, werror)
     if found != path:
         replace_atomically(path, found.read_bytes(), mode=0o644)
     for stale in set(BESIDE_PACKAGE.glob(f"{_NAME}-*")) - {path}:

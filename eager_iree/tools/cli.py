@@ -35,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     run.usage = "%(prog)s [-h] [--device DEVICE] [--fuse] [--strict] [--lockstep] script.py [args...]"
     for name, (_, summary) in _DELEGATED.items():
         commands.add_parser(name, help=summary)
-    commands.add_parser("build", help="build the native core now, beside the package")
+    core = commands.add_parser("build", help="build the native core now, beside the package")
+    core.add_argument("--werror", action="store_true", help="fail if the C++ compiler warns")
     cache = commands.add_parser("cache", help="show or empty the kernel cache on disk")
     cache.add_argument("action", choices=["info", "clear"])
     return parser
@@ -57,7 +58,7 @@ def _run(argv: list[str]) -> int:
     if given.command == "build":
         from ..native import build
 
-        print(build.install())
+        print(build.install(given.werror))
         return 0
     if given.command is None:
         parser.error("give a command")

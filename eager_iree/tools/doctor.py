@@ -7,7 +7,7 @@ import textwrap
 
 import torch
 
-from .. import config
+from .. import config, native
 from ..backends.drivers import open_driver
 from ..compiler.cache import disk_cache
 from ..errors import DeviceUnavailableError, EagerIREEError
@@ -73,6 +73,9 @@ def main(argv: list[str]) -> int:
     _show("torch", torch.__version__)
     for package in _PACKAGES:
         _show(package, _version(package))
+    core = native.load()
+    print("Native core")
+    _show("in use", f"no: {native.absence}" if core is None else core.__file__)
     print("Devices")
     _show("default", config.default_device())
     results = [_check(name) for name in names] if names else _check_all()

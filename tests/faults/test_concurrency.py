@@ -1,8 +1,10 @@
 """Threads, forked and spawned children, and `torch.distributed`."""
 
 import copy
+import itertools
 import multiprocessing
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -19,7 +21,7 @@ import eager_iree
 from eager_iree import options, unwrap, wrap
 
 from ..support import ROOT
-from .support import isolated
+from .support import Saboteur, isolated
 
 
 @isolated
@@ -123,3 +125,67 @@ def test_collectives_and_data_parallel_under_torchrun(tmp_path):
     environment = {"PYTHONPATH": str(ROOT), "EAGER_IREE_CACHE_DIR": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0 and done.stdout.count("agrees") == 2, done.stdout + done.stderr
+
+
+@isolated
+def test_a_child_forked_while_another_thread_plans_can_plan(tmp_path):
+    def look_up(length):
+        wrap(torch.ones(length))[torch.tensor([0, 1])].tolist()
+
+    def plan_until_stopped():
+        for length in itertools.takewhile(lambda _: not stop.is_set(), itertools.count(2)):
+            look_up(length)
+
+    look_up(9)
+    stop = threading.Event()
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(1) as threads:
+        planning = threads.submit(plan_until_stopped)
+        try:
+            for _ in range(40):
+                if not (pid := os.fork()):
+                    signal.alarm(120)
+                    look_up(1 << 20)
+                    os._exit(0)
+                assert os.waitpid(pid, 0)[1] == 0
+        finally:
+            stop.set()
+    planning.result()
+
+
+@isolated
+def test_a_compile_error_goes_to_the_thread_that_made_the_call(tmp_path):
+    saboteur, x = Saboteur(tmp_path), wrap(torch.ones(3))
+    with ThreadPoolExecutor(1) as other:
+        for fuse in (False, True):
+            saboteur.plan(*["kill"] * (1 + fuse))
+
+            def write(fuse=fuse):
+                with options(fuse=fuse):
+                    x.neg_()
+
+            other.submit(write).result()
+            assert x.tolist() == [1, 1, 1]
+            eager_iree.synchronize()
+            with pytest.raises(eager_iree.CompileError, match=r"aten\.neg_"):
+                other.submit(eager_iree.synchronize).result()
+
+
+def test_threads_that_write_their_own_tensors_lose_no_op(fuse):
+    def work(length):
+        with options(strict=True, fuse=fuse):
+            x = wrap(torch.zeros(length))
+            for step in range(1, 301):
+                x = x.add_(1) * 1
+                assert step % 37 or x[-1].item() == step
+            return unwrap(x).unique().tolist()
+
+    threads, interval = torch.get_num_threads(), sys.getswitchinterval()
+    torch.set_num_threads(3)
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(6) as pool:
+            assert list(pool.map(work, [3, 50_000, 400_000] * 2)) == [[300]] * 6
+    finally:
+        torch.set_num_threads(threads)
+        sys.setswitchinterval(interval)

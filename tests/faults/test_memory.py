@@ -101,3 +101,24 @@ def test_memory_is_steady_and_idle_buffers_give_way(tmp_path):
         x.expand(200 << 20) + 1
         eager_iree.synchronize()
     assert kept[-1].item() == 2
+
+
+def test_small_buffers_of_many_sizes_are_not_kept():
+    driver = open_driver("cpu")
+    before = sum(driver.pool_bytes())
+    for length in range(256, 15360, 512):
+        batch = [wrap(torch.ones(length)) for _ in range(256)]
+        del batch
+    assert sum(driver.pool_bytes()) - before < 25 << 20
+
+
+@pytest.mark.parametrize("plain", [False, True], ids=["wrapped", "plain"])
+def test_a_loop_that_runs_ahead_of_the_compiler_holds_few_of_its_inputs(fuse, plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("EAGER_IREE_CACHE_DIR", str(tmp_path))
+    backend, driver = eager_iree.EagerModeIREELinalgOnTensorsBackend("cpu"), open_driver("cpu")
+    batch, total = torch.ones(4 << 20), wrap(torch.zeros(4 << 20), backend)
+    before = most = driver.pool_bytes()[0]
+    for _ in range(40):
+        total += batch if plain else wrap(batch, backend)
+        most = max(most, driver.pool_bytes()[0])
+    assert total[-1].item() == 40 and most - before <= 7 * batch.nbytes

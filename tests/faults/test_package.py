@@ -83,7 +83,8 @@ def test_installed_elsewhere_it_runs_the_main_job(origin, tmp_path):
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
     if origin == "wheel":
         run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, source)
-        (requirement,) = tmp_path.glob("eager_iree-*-py3-none-any.whl")
+        (requirement,) = tmp_path.glob("eager_iree-*.whl")
+        assert requirement.name.endswith("-any.whl") != any(source.rglob("*.so"))
     else:
         for step in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Snapshot"]):
             run("git", "-c", "user.name=Test", "-c", "user.email=test@example.invalid", *step, cwd=source)
@@ -94,6 +95,9 @@ def test_installed_elsewhere_it_runs_the_main_job(origin, tmp_path):
 
     example = shutil.copy(ROOT / "examples" / "embed_sentences.py", tmp_path)
     job = f"import runpy, eager_iree; print(eager_iree.__file__); runpy.run_path({example!r}, run_name='__main__')"
-    output = run(sys.executable, "-c", job, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    # The wheel carries the core, if that has been built. The other has no compiler, and so takes the portable path.
+    assert any(site.rglob("*.so")) == (origin == "wheel" and any((ROOT / "eager_iree").rglob("*.so")))
+    assert (site / "eager_iree" / "native" / "src" / "ring.h").exists()
+    output = run(sys.executable, "-c", job, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site), "CXX": "false"})
     assert output.startswith(str(site))
     assert float(re.search(r"Largest difference from PyTorch: (\S+)", output)[1]) < 1e-5

@@ -108,3 +108,17 @@ def test_a_kernel_with_more_storages_than_a_slot_holds_falls_back():
     with eager_iree.options(strict=False):
         assert x[tuple(indices)].tolist() == [7]
     assert "a launch holds" in eager_iree.stats().fallback_reasons["aten.index.Tensor"]
+
+
+@pytest.mark.parametrize("rows", [2000, 60_000], ids=["copied", "borrowed"])
+@pytest.mark.parametrize(
+    "use", [torch.add, lambda x, column: x.clone().copy_(column), lambda x, column: x * (x @ column)[0]]
+)
+def test_a_strided_plain_operand_may_change_right_after_its_use(fuse, rows, use):
+    x = eager_iree.wrap(torch.ones(4_000_000 // rows, rows))
+    expected = use(torch.ones(1, rows), torch.ones(rows))[0, 0]
+    for _ in range(6):
+        table = torch.ones(rows, 8)
+        result = use(x, table[:, 0])
+        table.fill_(-5)
+        assert eager_iree.unwrap(result).eq(expected).all()

@@ -44,10 +44,11 @@ def run(lines, put=lambda tensor: tensor):
 def check(lines, device=None):
     """Raises AssertionError unless the program does on the device what it does in eager.
 
-    It runs twice, since ops wait in the queue while their kernels compile, and launch at once afterwards.
+    It runs three times: ops wait in the queue while their kernels compile, then launch at once, and then are
+    repeated by the native core.
     """
     expected = run(lines)
-    for _ in range(2):
+    for _ in range(3):
         _compare(run(lines, lambda tensor: eager_iree.wrap(tensor, device)), expected)
 
 

@@ -1,10 +1,13 @@
 """A fixed sample of random programs. `python -m tests.semantics.fuzz` runs fresh ones."""
 
+import itertools
+
 import pytest
 import torch
 
 import eager_iree
 
+from ..support import run_python
 from . import fuzz
 from .programs import check, generate, run, shrink
 
@@ -39,6 +42,25 @@ FOUND = {
 @pytest.mark.parametrize("name", FOUND)
 def test_a_program_that_once_differed(name, fuse):
     check(FOUND[name])
+
+
+def outcomes():
+    """What the last of three runs of each program leaves, in each mode, and what it launched."""
+    found = []
+    for seed, fuse in itertools.product(range(12), (False, True)):
+        lines = generate(seed, DTYPES[seed % len(DTYPES)])
+        for _ in range(3):
+            eager_iree.reset_stats()
+            with eager_iree.options(strict=True, fuse=fuse):
+                live, reads, refused = run(lines, eager_iree.wrap)
+                tensors = {name: (x.stride(), x.tolist()) for name, x in live.items()}
+        found.append(repr((tensors, reads, refused, eager_iree.stats().launches)))
+    return found
+
+
+def test_the_portable_path_and_the_native_core_agree_to_the_bit():
+    source = "from tests.semantics.test_programs import outcomes; print(*outcomes(), sep='\\n')"
+    assert outcomes() == run_python(source, env={"EAGER_IREE_NATIVE": 0}, timeout=900).stdout.splitlines()
 
 
 def test_programs_follow_their_seed():
