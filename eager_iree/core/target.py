@@ -7,6 +7,9 @@ import platform
 from pathlib import Path
 from typing import NamedTuple
 
+# The largest workgroup that every Vulkan device must allow.
+THREADS = 128
+
 
 class Gpu(NamedTuple):
     """What kernels may count on in a GPU. The defaults are those of every CUDA device.

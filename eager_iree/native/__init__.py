@@ -30,7 +30,8 @@ def load() -> Core | None:
             module = build.load()
         except build.Unavailable as error:
             absence = str(error)
-            warnings.warn(f"eager_iree runs without its native core, so small ops are slow: {error}", stacklevel=1)
+            message = f"eager_iree runs without its native core, so small ops are slow: {error}"
+            warnings.warn(message, stacklevel=1)
             return None
         if core is None:  # A signal handler may have loaded it during the build.
             for connect in on_load:

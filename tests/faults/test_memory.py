@@ -103,7 +103,8 @@ def test_memory_is_steady_and_idle_buffers_give_way(tmp_path):
     assert kept[-1].item() == 2
 
 
-def test_small_buffers_of_many_sizes_are_not_kept():
+@isolated
+def test_small_buffers_of_many_sizes_are_not_kept(tmp_path):
     driver = open_driver("cpu")
     before = sum(driver.pool_bytes())
     for length in range(256, 15360, 512):

@@ -165,7 +165,8 @@ def test_a_dead_value_of_a_repeated_region_is_not_allocated():
     x = wrap(torch.ones(1))
     with options(fuse=True):
         for _ in range(4):
-            assert (x.expand(1 << 24, 1 << 24) + 1)[:2, :2].mul(2).tolist() == [[4, 4], [4, 4]]
+            corner = (x.expand(1 << 24, 1 << 24) + 1)[:2, :2].mul(2)
+            assert corner.tolist() == [[4, 4], [4, 4]]
 
 
 @pytest.mark.parametrize("start", [0, 17])

@@ -44,11 +44,10 @@ def test_a_program_that_once_differed(name, fuse):
     check(FOUND[name])
 
 
-def outcomes():
+def outcomes(programs):
     """What the last of three runs of each program leaves, in each mode, and what it launched."""
     found = []
-    for seed, fuse in itertools.product(range(12), (False, True)):
-        lines = generate(seed, DTYPES[seed % len(DTYPES)])
+    for lines, fuse in itertools.product(programs, (False, True)):
         for _ in range(3):
             eager_iree.reset_stats()
             with eager_iree.options(strict=True, fuse=fuse):
@@ -59,8 +58,9 @@ def outcomes():
 
 
 def test_the_portable_path_and_the_native_core_agree_to_the_bit():
-    source = "from tests.semantics.test_programs import outcomes; print(*outcomes(), sep='\\n')"
-    assert outcomes() == run_python(source, env={"EAGER_IREE_NATIVE": 0}, timeout=900).stdout.splitlines()
+    programs = [generate(seed, DTYPES[seed % len(DTYPES)]) for seed in range(12)]
+    source = f"from tests.semantics.test_programs import outcomes; print(*outcomes({programs}), sep='\\n')"
+    assert outcomes(programs) == run_python(source, env={"EAGER_IREE_NATIVE": 0}, timeout=900).stdout.splitlines()
 
 
 def test_programs_follow_their_seed():

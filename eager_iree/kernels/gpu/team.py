@@ -6,12 +6,10 @@ operation, so a kernel is right whatever subgroup size the driver picks.
 
 from collections.abc import Callable, Iterable
 
+from ...core.target import THREADS
 from ..builder import Builder, Memory, Register, Registers, product, unravel
 from ..frame import Frame
 from ..point import combine
-
-# The largest workgroup that every Vulkan device must allow.
-THREADS = 128
 
 
 def shared_memory(b: Builder, count: int, element: str) -> Memory:

@@ -4,9 +4,8 @@ import ctypes
 import struct
 import sys
 
-from ...core.target import Gpu
+from ...core.target import THREADS, Gpu
 from ...errors import DeviceUnavailableError
-from ...kernels.gpu.team import THREADS
 
 _LIBRARY = {"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1")
 _VERSION_1_3 = 1 << 22 | 3 << 12
