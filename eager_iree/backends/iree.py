@@ -11,8 +11,8 @@ from .. import config, interrupts, native
 from ..compiler.build import Build
 from ..compiler.flags import as_flags, with_flags
 from ..core.device import Array, Capabilities, Kernel, Launcher, Loans, Runner
-from ..core.source import AtenSource
 from ..core.program import Launch, Program
+from ..core.source import AtenSource
 from ..core.spec import Number, Spec
 from ..counters import counters
 from ..kernels import table
@@ -159,7 +159,9 @@ class IreeDevice(AdaptedDevice):
         self.memory = type(backend), self.driver
         self.target, gpu = backend._target, self.driver.target.gpu
         float64 = gpu is None or "f64" not in gpu.without
-        self.capabilities = Capabilities(table.kinds(self.target), backend.device == "cpu", float64, lowering_of(backend))
+        self.capabilities = Capabilities(
+            table.kinds(self.target), backend.device == "cpu", float64, lowering_of(backend)
+        )
         is_stock = not any(map(backend._has_own, _FIVE_METHODS))
         self.replays = is_stock and gpu is None and native.core is not None
 

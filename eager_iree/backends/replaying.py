@@ -7,6 +7,7 @@ import torch
 
 from ..core.device import Kernel, Runner
 from ..core.program import Allocate, Check, Launch, Program, Release
+from ..core.source import AtenSource
 from ..core.spec import Number, Spec
 from ..core.storage import Storage
 from ..errors import CompileError
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 class ReplayingRunner(ProgramRunner):
     """Python runs the program only to show it to an observer, or to find out why the core could not."""
 
-    def __init__(self, program: Program, device: "IreeDevice", compile: Callable[[Spec, str], Kernel]) -> None:
+    def __init__(
+        self, program: Program, device: "IreeDevice", compile: Callable[[Spec | AtenSource, str], Kernel]
+    ) -> None:
         super().__init__(program, device, compile)
         self._driver = cast("NativeCpuDriver", device.driver)
         self.native: NativeProgram | None = None

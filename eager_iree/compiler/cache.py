@@ -12,17 +12,16 @@ import hashlib
 import json
 import os
 import stat
-import tempfile
 import time
 import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from ..config import cache_directory, cache_limit
+from ..files import PARTIAL, distrust, replace_atomically
 
 _MAGIC = b"eager_iree kernel\n"
 _SUFFIX = ".kernel"
-_PARTIAL = ".partial"
 _DIGEST_BYTES = 32
 # Eviction frees this share of the limit beyond what it must, and is due after as much has been written.
 _HEADROOM = 0.1
@@ -59,14 +58,6 @@ class _File(NamedTuple):
     names: list[str]
 
 
-def _distrust(status: os.stat_result) -> str | None:
-    if status.st_uid != os.geteuid():
-        return "another user owns it"
-    if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        return "other users can write to it (run chmod 700 on it)"
-    return None
-
-
 def _open_in_place(path: str, flags: int) -> int:
     """Neither follows a link nor waits on a pipe."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -94,7 +85,7 @@ class DiskCache:
         """Makes the directory if it is missing, and says whether it may be used."""
         try:
             self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            problem = _distrust(self.directory.stat())
+            problem = distrust(self.directory.stat())
         except OSError as error:
             problem = str(error)
         self._problem = self._problem or problem
@@ -125,7 +116,7 @@ class DiskCache:
         data = b""
         with contextlib.suppress(OSError), open(path, "rb", opener=_open_in_place) as file:
             status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and _distrust(status) is None:
+            if stat.S_ISREG(status.st_mode) and distrust(status) is None:
                 data = file.read()
                 os.utime(file.fileno())
         return data
@@ -149,15 +140,10 @@ class DiskCache:
 
     def _create(self, symbol: str, entry: Entry) -> int:
         payload = json.dumps([entry.symbols, entry.failure]).encode() + b"\n" + entry.module
-        descriptor, temporary = tempfile.mkstemp(dir=self.directory, suffix=_PARTIAL)
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                written = file.write(_MAGIC + hashlib.sha256(payload).digest() + payload)
-            os.replace(temporary, self._path(symbol))
-        finally:
-            _remove(temporary)
+        data = _MAGIC + hashlib.sha256(payload).digest() + payload
+        replace_atomically(self._path(symbol), data)
         self._last_written = entry, self._path(symbol)
-        return written
+        return len(data)
 
     def _files(self, suffix: str) -> list[_File]:
         """Least recently used first. Links to one file count once."""
@@ -172,7 +158,7 @@ class DiskCache:
     def _evict(self) -> None:
         files = self._files(_SUFFIX)
         excess = sum(file.nbytes for file in files) - self.limit * (1 - _HEADROOM)
-        doomed = [file for file in self._files(_PARTIAL) if time.time() - file.last_use > _ABANDONED_SECONDS]
+        doomed = [file for file in self._files(PARTIAL) if time.time() - file.last_use > _ABANDONED_SECONDS]
         for file in files:
             if excess > 0:
                 doomed.append(file)
@@ -184,14 +170,14 @@ class DiskCache:
 
     def info(self) -> CacheInfo:
         files = self._files(_SUFFIX)
-        problem = _distrust(self.directory.stat()) if self.directory.is_dir() else None
+        problem = distrust(self.directory.stat()) if self.directory.is_dir() else None
         kernels, nbytes = sum(len(file.names) for file in files), sum(file.nbytes for file in files)
         return CacheInfo(self.directory, kernels, nbytes, self.limit, problem)
 
     def clear(self) -> int:
         """Removes every entry, and no other file. Returns how many kernels there were."""
         kernels = [name for file in self._files(_SUFFIX) for name in file.names]
-        for name in kernels + [name for file in self._files(_PARTIAL) for name in file.names]:
+        for name in kernels + [name for file in self._files(PARTIAL) for name in file.names]:
             _remove(name)
         return len(kernels)
 

@@ -39,6 +39,8 @@ class Storage:
 
     __slots__ = ("__weakref__", "_data", "block", "device", "exported", "nbytes", "version")
     array_over: ClassVar[Callable[[Any, int], Array]]
+    _data: Array
+    block: object
     device: Device
 
     def __init__(self, nbytes: int, data: Array = None) -> None:

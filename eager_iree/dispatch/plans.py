@@ -80,8 +80,6 @@ class KernelPlan:
             self._run_with_plain_operands(job, invocation, self._runs_now(job))
         else:
             self._start(job)
-        if invocation.device is None:
-            teaching.teach_plan(self, invocation)
         return self._returned(outputs, invocation)
 
     @interrupts.held
@@ -146,9 +144,15 @@ class Planner:
         try:
             invocation = Invocation(signature, args, kwargs, device)
             key = tuple(invocation.key)
-            return (self.plans.get(key) or self._remember(key, invocation)).run(invocation)
+            plan = self.plans.get(key) or self._remember(key, invocation)
+            results = plan.run(invocation)
         except (Foreign, Unsupported) as error:
             reason = str(error)
+        else:
+            whole = plan.proven if type(plan) is RecordingPlan else plan
+            if device is None and type(whole) is KernelPlan:
+                teaching.teach_plan(whole, invocation)
+            return results
         return fall_back(signature, args, kwargs, device, reason)
 
     def forget(self) -> None:
@@ -169,7 +173,8 @@ class Planner:
         recordable = (
             call.rule is not None and call.rule.one_program and not (call.signature.written or call.number_kinds)
         )
-        return RecordingPlan(plan, KernelPlan) if recordable and isinstance(plan, CompositePlan) else plan
+        is_tuned = call.device.capabilities.lowering == "tuned"
+        return RecordingPlan(plan, KernelPlan) if recordable and is_tuned and type(plan) is CompositePlan else plan
 
     def _make_by_rule(self, call: Call, invocation: Invocation) -> Plan:
         signature, args, kwargs = call.signature, invocation.args, invocation.kwargs

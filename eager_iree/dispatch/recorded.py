@@ -36,12 +36,16 @@ class RecordingPlan:
         self._unproven: list[KernelPlan | Fused] = []
         self._is_recordable = True
 
-    def run(self, invocation: Invocation) -> Any:
+    @property
+    def proven(self) -> KernelPlan | None:
         self._unproven = [piece for piece in self._unproven if not piece.has_run]
+        return None if self._unproven else self._joined
+
+    def run(self, invocation: Invocation) -> Any:
         if recording.tape.get() is not None or not self._is_recordable:
             return self._composite.run(invocation)
-        if self._joined is not None and not self._unproven:
-            return self._joined.run(invocation)
+        if (joined := self.proven) is not None:
+            return joined.run(invocation)
         device = self._composite.call.device
 
         def on_device(x: Any) -> Any:

@@ -1,8 +1,6 @@
 """Calls a function of an ordinary IREE module, which schedules its own dispatches, on a driver's arrays."""
 
-import functools
 import math
-import os
 from collections.abc import Sequence
 
 import iree.runtime as rt
@@ -11,18 +9,12 @@ import torch
 
 from ..core.spec import Number
 from .array import BlockArray
-from .hal import Driver, HalDevice, keep_forever
+from .cpu.driver import thread_count, thread_pool
+from .hal import Driver, HalDevice
 from .memory import Block
 
 # IREE's own kernels assume it of every buffer.
 _ALIGNMENT = 64
-
-
-@functools.cache
-def _thread_pool(threads: int, process: int) -> HalDevice:
-    """A forked child gets its own, since it inherits no threads."""
-    rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-    return keep_forever(HalDevice.on_host("local-task"))
 
 
 def _dtype_of(view: rt.HalBufferView) -> torch.dtype:
@@ -37,8 +29,8 @@ class ModuleFunction:
         self._loaded: dict[HalDevice, tuple[rt.VmContext, rt.VmFunction]] = {}
 
     def _function(self) -> tuple[rt.VmContext, rt.VmFunction]:
-        driver, threads = self._driver, torch.get_num_threads()
-        device = driver.hal_device if driver.target.is_gpu or threads == 1 else _thread_pool(threads, os.getpid())
+        driver, threads = self._driver, thread_count()
+        device = driver.hal_device if driver.target.is_gpu or threads == 1 else thread_pool(threads, purpose="modules")
         if device not in self._loaded:
             if self._shared:
                 self._loaded[device] = device.function(self._module, self._name)

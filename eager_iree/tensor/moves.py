@@ -159,7 +159,7 @@ def _wrap_quickly(tensor: torch.Tensor, device: DeviceLike) -> torch.Tensor | No
     if not found.replays or tensor.requires_grad or not internals.is_unobserved() or tensor.grad is not None:
         return None
     guards.install()
-    return native.core and native.core.from_host(tensor, found)
+    return None if native.core is None else native.core.from_host(tensor, found)
 
 
 def wrap(obj: Any, device: DeviceLike = None) -> Any:
