@@ -20,6 +20,7 @@ from ..core.spec import Grid, Spec
 from ..core.target import Target
 from .array import BlockArray
 from .memory import Block, Pool, fitting
+from .stack import on_large_stack
 
 # A launch's dispatches, given the number of CPU threads.
 Grids = Callable[[int], list[Grid]]
@@ -66,7 +67,8 @@ class HalDevice:
     @classmethod
     def on_host(cls, driver: str) -> "HalDevice":
         """A new device of one of IREE's CPU drivers, set up by the runtime flags as they are now."""
-        return cls(iree_runtime.create_hal_driver(driver), rt.HalDriver.create_default_device)
+        # `local-task` lays out its topology in 100 KiB of stack.
+        return on_large_stack(lambda: cls(iree_runtime.create_hal_driver(driver), rt.HalDriver.create_default_device))
 
     def load(self, module: bytes) -> tuple[rt.VmContext, rt.VmModule]:
         vm_module = rt.VmModule.copy_buffer(_INSTANCE, module)

@@ -1,6 +1,7 @@
 """The table of schedules, and what every kernel may count on."""
 
 import re
+import sys
 from typing import get_args
 
 import pytest
@@ -87,6 +88,28 @@ def test_kernels_run_on_threads_with_small_stacks():
         assert not eager_iree.stats().fallbacks
     """
     run_python(script)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it asks glibc where the stack is")
+def test_the_first_launches_take_little_stack():
+    """A large frame can step over the guard page without a crash, so this looks at how deep a new stack is dirty."""
+    script = """
+        import ctypes, threading, torch, eager_iree
+        def work():
+            torch.set_num_threads(2)
+            x = eager_iree.wrap(torch.ones(300, 300))
+            eager_iree.unwrap(x @ x)
+            libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+            start, size = ctypes.c_void_p(), ctypes.c_size_t()
+            libc.pthread_getattr_np(ctypes.c_void_p(threading.get_ident()), attributes)
+            libc.pthread_attr_getstack(attributes, ctypes.byref(start), ctypes.byref(size))
+            print(len(ctypes.string_at(start.value, size.value).lstrip(bytes(1))))
+        threading.stack_size(1 << 20)
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    """
+    assert 0 < int(run_python(script).stdout) < 80 << 10
 
 
 def test_many_transposed_operands_share_the_scratch():
