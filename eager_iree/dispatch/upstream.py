@@ -4,6 +4,7 @@ A module computes one functional op on dense operands. The rest is done around i
 functional one and a copy, a strided operand is gathered first, and indices and divisors are checked.
 """
 
+import collections
 import contextvars
 import dataclasses
 import weakref
@@ -30,6 +31,7 @@ from ..lowering.lowered import Outputs
 from ..lowering.metadata import Description
 from ..lowering.upstream import aten as lowering
 from ..lowering.upstream import decompositions, moves
+from ..lowering.upstream.expressions import Expansion
 from ..lowering.upstream.varying import History, Site
 from ..ops.registry import Rule, Unsupported, bind, functional_form
 from .composite import CompositePlan, Dispatch, OnDevice
@@ -44,8 +46,11 @@ _DEPENDS_ON_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_o
 _UNINITIALISED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, aten.copy_.default)
 _MAX_VARIANTS = 256
+_MAX_DEPTH = 12
 NO_LOWERING = "torch-mlir has no lowering for it"
 
+# How often each op has run as its decomposition.
+decomposed: collections.Counter[str] = collections.Counter()
 _histories: weakref.WeakKeyDictionary[Device, History] = weakref.WeakKeyDictionary()
 # The plans whose decompositions are running. Some of PyTorch's lead back to the op itself.
 _decomposing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("decomposing", default=())
@@ -72,9 +77,9 @@ def early_plan(call: Call, dispatch: Dispatch) -> Plan | None:
     elif rule is None:
         if form is None or varies or op.namespace != "aten":
             return FallbackPlan(NO_LOWERING)
-        if not importable and decompositions.decomposition(form, None) is None:
+        if not importable and not decompositions.decompositions(form, None):
             return FallbackPlan(f"{NO_LOWERING}, and PyTorch no decomposition")
-        call.rule = Rule(op)
+        call.rule = Rule(op)  # For PyTorch's description, which looks at a rule's traits.
     return None
 
 
@@ -188,6 +193,7 @@ class ModulePlan:
         self._bakes_numbers = False
         self._variants: dict[tuple, KernelPlan] = {}
         self._refusal: _Refusal | None = None
+        self._expansion: Expansion | None = None
         given = lowering.named_arguments(call)
         declared = [name for name in call.signature.written if given.get(name) is not None]
         if not lowering.is_importable(call.signature.op) or (declared and given.get("training", True)):
@@ -277,26 +283,41 @@ class ModulePlan:
         return _Refusal("", failure.as_error(f"The module for {call.signature.name}"))
 
     def _decompose(self, invocation: Invocation, reason: str) -> Any:
-        function = decompositions.decomposition(self._call.signature.op, self._call.rule)
-        if function is None or self in _decomposing.get():
-            raise Unsupported(f"{reason}, and PyTorch no decomposition")
+        """Each time that a decomposition leads back to this plan, the next one is taken."""
+        signature, rule, running = self._call.signature, self._call.rule, _decomposing.get()
+        functions = decompositions.decompositions(signature.op, rule)
+        if rule is not None and not rule.composite and signature.rules:
+            functions.append(lambda *_, **__: self._expand(invocation))
+        why = "and PyTorch no decomposition"
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            try:
-                results = function(*args, **kwargs)
-            except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
-                if isinstance(error, EagerIREEError | torch.OutOfMemoryError):
-                    raise
-                raise Unsupported(f"{reason}, and its decomposition fails: {error}") from None
-            if results is NotImplemented:
-                raise Unsupported(f"{reason}, and PyTorch no decomposition")
-            return tuple(results) if isinstance(results, tuple) else results
+            nonlocal why
+            for function in functions[running.count(self) :] if len(running) < _MAX_DEPTH else ():
+                try:
+                    if (results := function(*args, **kwargs)) is not NotImplemented:
+                        return tuple(results) if isinstance(results, tuple) else results
+                except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+                    if isinstance(error, EagerIREEError | torch.OutOfMemoryError):
+                        raise
+                    why = f"and its decomposition fails: {str(error).partition(chr(10))[0]}"
+            raise Unsupported(f"{reason}, {why}")
 
-        token = _decomposing.set((*_decomposing.get(), self))
+        token = _decomposing.set((*running, self))
         try:
-            return _composite(self._call, self._description, self._dispatch, run).run(invocation)
+            results = _composite(self._call, self._description, self._dispatch, run).run(invocation)
         finally:
             _decomposing.reset(token)
+        if not decomposed[signature.name]:
+            log.info("%s is decomposed: %s", signature.name, reason)
+        decomposed[signature.name] += 1
+        return results
+
+    def _expand(self, invocation: Invocation) -> list[torch.Tensor | None]:
+        if self._expansion is None:
+            with locks.core:
+                self._expansion = Expansion(self._call, self._results)
+        tensors = [x for x in flatten((tuple(invocation.args), invocation.kwargs)) if isinstance(x, torch.Tensor)]
+        return self._expansion.evaluate(tensors, invocation.numbers)
 
 
 def _source(step: object) -> AtenSource:

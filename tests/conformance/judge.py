@@ -94,12 +94,20 @@ def _costs(case, place):
     return totals() - start - own, outcome
 
 
+def _decomposed(column):
+    if column != "upstream":
+        return collections.Counter()
+    from eager_iree.dispatch import upstream
+
+    return upstream.decomposed.copy()
+
+
 class Trial:
     """Making one launches all its cases. Reading results is left to `verdict`, so that compiles batch."""
 
     def __init__(self, name, column, limit, forms, device, values):
         self.entry, self.outcomes, self._values = ENTRIES[name], [], values
-        self._column, self._late_errors = column, []
+        self._column, self._late_errors, self.decomposed = column, [], {}
         self.reasons, self.reached, self.runs, self.draws = {}, False, False, False
         self._place = functools.partial(eager_iree.wrap, device=device)
         for case in cases_of(self.entry, column, limit, forms):
@@ -110,7 +118,7 @@ class Trial:
                 self.outcomes.append((case, self._launch(case, valid), expected))
 
     def _launch(self, case, valid):
-        draws = sum(counters.random_draws.values())
+        draws, taken_apart = sum(counters.random_draws.values()), _decomposed(self._column)
         with eager_iree.options(strict=True):
             actual = _run(case, self._place)
         if isinstance(actual, eager_iree.UnsupportedOpError) and not isinstance(actual, eager_iree.CompileError):
@@ -121,6 +129,7 @@ class Trial:
                 actual = _run(case, self._place)
         self.reached |= valid and any(isinstance(x, eager_iree.TorchMLIRTensor) for x in tensors_in(actual))
         self.draws |= sum(counters.random_draws.values()) > draws
+        self.decomposed |= dict(_decomposed(self._column) - taken_apart) if valid else {}
         return actual
 
     def _difference(self, case, actual, expected):
@@ -171,6 +180,8 @@ class Trial:
         found = {self._worker(case): case.label for case in valid if "grown" not in case.label}
         if "host" in found:
             return "host", f"{found['host']}: its results came from the host, and no kernel ran"
+        if "iree" in found and self.decomposed:
+            return "iree", f"decomposed: {', '.join(list(self.decomposed)[-3:])}"
         if "iree" in found:
             return "iree", "draws from PyTorch's generator" if self.draws else ""
         return "noise" if "noise" in found else "view", ""

@@ -7,29 +7,18 @@ from typing import Any
 import torch
 
 from ...compat import torch as internals
-from ...compat.torch import Op, OpPacket
+from ...compat.torch import Op
 from ...ops.registry import Rule
 from ..call import substitute
 
 aten = torch.ops.aten
 Function = Callable[..., Any]
 
-_OWN: dict[Op | OpPacket, Function] = {}
 
-
-def _defines(*ops: Op | OpPacket) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        _OWN.update(dict.fromkeys(ops, function))
-        return function
-
-    return register
-
-
-def decomposition(op: Op, rule: Rule | None) -> Function | None:
-    """`rule` is the tuned lowering's for the call, which serves if it is written in terms of other ops."""
-    own = _OWN.get(op) or _OWN.get(op.overloadpacket)
+def decompositions(op: Op, rule: Rule | None) -> list[Function]:
+    """Best first. `rule` is the tuned lowering's for the call, which serves if it is written in terms of other ops."""
     borrowed = rule.function if rule is not None and rule.composite else None
-    return own or borrowed or internals.implicit_kernel(op) or internals.decomposition(op)
+    return [found for found in (borrowed, internals.implicit_kernel(op), internals.decomposition(op)) if found]
 
 
 def restated(op: Op, given: dict[str, Any]) -> Function | None:
