@@ -18,6 +18,7 @@ from ..core.spec import Number
 from ..core.storage import Layout, Storage
 from ..lowering.regions import Member, lower_region
 from ..native.interface import Core, NativeProgram
+from ..runtime import observe
 from .jobs import Job, Origin
 
 if TYPE_CHECKING:
@@ -146,6 +147,9 @@ class Region(NamedTuple):
         self.fused.runner.wait()
 
     def run(self) -> list[Job] | None:
+        return observe.watched(self.origin.thread, self, self._run) if observe.watchers else self._run()
+
+    def _run(self) -> list[Job] | None:
         fused = self.fused
         try:
             fused.runner.run(*self.arguments())
@@ -157,9 +161,9 @@ class Region(NamedTuple):
             if failure.wrote:
                 raise failure.cause from None
         # Op by op, only the op that is to blame falls back, or is named in the error.
-        return list(self._jobs())
+        return list(self.jobs())
 
-    def _jobs(self) -> Iterator[Job]:
+    def jobs(self) -> Iterator[Job]:
         numbers, made = iter(self.numbers), iter(self.path.made)
         storages = [held or Storage(self.path.made[slot][0].nbytes) for slot, held in enumerate(self.storages)]
         for plan, (_, places) in zip(self.path.plans, self.path.members):

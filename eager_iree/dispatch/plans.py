@@ -159,6 +159,10 @@ class Planner:
         self.plans.clear()
         teaching.forget_plans()
 
+    def plan_for(self, invocation: Invocation) -> Plan:
+        key = tuple(invocation.key)
+        return self.plans.get(key) or self._remember(key, invocation)
+
     def _remember(self, key: tuple, invocation: Invocation) -> Plan:
         with locks.core:
             plan = self.plans.get(key) or self._make(invocation.call(), invocation)

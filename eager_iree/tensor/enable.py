@@ -120,6 +120,12 @@ class _Ops(internals.TorchDispatchMode):
             state.busy = False
 
 
+class _WatchedOps(_Ops):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise Dynamo marks each function that it meets here as one never to compile.
+
+
 def _has_own_dispatch(kind: Any) -> bool:
     return not issubclass(kind, DeviceTensor) and kind.__torch_dispatch__ is not internals.default_torch_dispatch
 
@@ -167,5 +173,5 @@ def suspended() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def watch(watcher: Watcher) -> Iterator[None]:
     """Passes this thread's device ops through `watcher`, but not the ops that those are made of."""
-    with _setting("watchers", (*_state.watchers, watcher)), _Ops():
+    with _setting("watchers", (*_state.watchers, watcher)), _WatchedOps():
         yield

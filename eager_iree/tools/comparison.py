@@ -20,6 +20,13 @@ class Difference(NamedTuple):
     atol: float = 0.0
 
 
+class Tolerances(NamedTuple):
+    """The user's. One that is None has its default."""
+
+    rtol: float | None
+    atol: float | None
+
+
 def _typical_size(values: torch.Tensor) -> float:
     """A median, since attention masks fill tensors with the largest numbers there are."""
     sizes = values.abs()
@@ -33,8 +40,10 @@ def compare(
     rtol: float | None,
     atol: float | None,
     neighbours: Callable[[], Iterator[torch.Tensor]],
+    exact: Callable[[], torch.Tensor | None] = lambda: None,
 ) -> Difference | None:
-    """`neighbours` gives PyTorch's results for inputs that are a few roundings away.
+    """`neighbours` gives PyTorch's results for inputs that are a few roundings away, and `exact` its result in
+    float64, if it has one. An element that is nearer to that than PyTorch's own is right.
 
     Without tolerances, an element is also right if it is as near as those are: a sum that cancels has no
     correct digits in PyTorch either.
@@ -56,6 +65,9 @@ def compare(
     if atol is None and wrong.any():
         atol = _RTOL[expected.dtype] * _typical_size(want) + _DENORMAL[expected.dtype]
         wrong = ~torch.isclose(got, want, rtol, atol, equal_nan=True)
+    if wrong.any() and expected.dtype is not torch.float64 and (truth := exact()) is not None:
+        wrong &= ~((got - truth).abs() <= (want - truth).abs()) | ~truth.isfinite()
+        wrong &= ~torch.isclose(got, truth.double(), rtol, atol or 0.0, equal_nan=True)
     if by_default and wrong.any():
         for other in neighbours():
             spread = (other.double() - want).abs().nan_to_num(0.0, 0.0)

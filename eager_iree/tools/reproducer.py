@@ -5,26 +5,22 @@ import sysconfig
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
 from ..backends import host_views
-from ..backends.drivers import IREE_DEVICE_MAP
 from ..backends.iree import IreeDevice
 from ..backends.resolving import resolve
 from ..compiler.pool import pool
 from ..compiler.worker import Failure
-from ..config import options
 from ..core import dtypes
 from ..core.device import Device
 from ..core.program import Allocate, Launch
 from ..core.spec import Number, Spec
 from ..core.storage import Storage
 from ..core.target import Target
-from ..counters import counters
-from ..dispatch.queue import queue
 from ..dispatch.transfer import read_bytes, view_bytes
 from ..dispatch.wrapper import DeviceTensor
 from ..errors import EagerIREEError
@@ -33,7 +29,7 @@ from ..kernels.importer import to_torch_dialect
 from ..runtime import observe
 from ..runtime.hal import scalar_packer
 from .comparison import Difference
-from .snapshot import Snapshot
+from .snapshot import Replay
 
 # Kernels take raw buffers and return nothing; `iree-run-module` passes and compares buffer views.
 _MAIN = """\
@@ -113,7 +109,9 @@ class _Trace:
                 slots[step.slot] = self._new(torch.zeros(step.length * step.dtype.itemsize, dtype=torch.uint8))
             elif type(step) is Launch:
                 storages = [slots[slot] for slot in step.slots]
-                self.launches.append(_Issued(next(kernels).source, program.name, storages, step.completed(run.values)))
+                self.launches.append(
+                    _Issued(cast(Spec, next(kernels).source), program.name, storages, step.completed(run.values))
+                )
         for slot, storage in enumerate(run.storages):
             self.numbers[storage] = slots[slot]
             self._versions[storage] = self._versions.get(storage, 0) + (slot in program.written)
@@ -178,26 +176,37 @@ def _write_program(
     return command, [_save(directory, f"input{i}", flat) for i, flat in enumerate(inputs)]
 
 
-def _replay(before: Snapshot, trace: _Trace, number: int) -> DeviceTensor:
-    """Runs the call again, uncounted, and gives its output `number`."""
-    counts = counters.snapshot()
-    try:
-        with options(fuse=False), observe.listening(trace):
-            output = before.run_on_device()[number]
-            queue.finish()
-    finally:
-        for name in ("ops", "launches", "compiles", "disk_hits"):
-            setattr(counters, name, counts[name])
+def _replay(before: Replay, trace: _Trace, number: int) -> DeviceTensor:
+    """Runs the work again, and gives its output `number`."""
+    with observe.listening(trace):
+        output = before.run_on_device()[number]
     if not isinstance(output, DeviceTensor) or output._view.storage not in trace.numbers:
         raise EagerIREEError("no kernel wrote this result")
     return output
 
 
-def save_reproducer(before: Snapshot, number: int, expected: torch.Tensor, difference: Difference, title: str) -> str:
-    """Gives the new directory. Kernels of a backend that is not IREE's are saved for IREE's CPU."""
-    device, trace = before.call.device, _Trace(before.call.device)
-    iree = device if isinstance(device, IreeDevice) else resolve("cpu")
-    assert isinstance(iree, IreeDevice)
+def iree_device_for(device: Device) -> IreeDevice:
+    """Reproducers of a backend that is not IREE's are for IREE's CPU."""
+    found = device if isinstance(device, IreeDevice) else resolve("cpu")
+    assert isinstance(found, IreeDevice)
+    return found
+
+
+def run_command(
+    target: Target, inputs: list[str], outputs: list[str], dtype: torch.dtype, difference: Difference
+) -> str:
+    """It fails unless output.vmfb gives the `outputs`, to within the tolerances of the `difference`."""
+    driver = target.device if target.is_gpu else "local-sync"
+    run = ["iree-run-module", f"--device={driver}", "--module=output.vmfb", "--function=main"]
+    run += [f"--input={name}" for name in inputs] + [f"--expected_output={name}" for name in outputs]
+    if dtype.is_floating_point:
+        run += [f"--expected_{_element(dtype)}_threshold={difference.atol:g}", f"--expected_rtol={difference.rtol:g}"]
+    return shlex.join(run)
+
+
+def save_reproducer(before: Replay, number: int, expected: torch.Tensor, difference: Difference, title: str) -> str:
+    """Gives the new directory."""
+    trace, target = _Trace(before.device), iree_device_for(before.device).target
     storage, layout, offset = _replay(before, trace, number)._view
     if (layout.shape, layout.dtype) != (expected.shape, expected.dtype):
         raise EagerIREEError("the fault is in the result's shape or dtype, which no kernel decides")
@@ -206,14 +215,8 @@ def save_reproducer(before: Snapshot, number: int, expected: torch.Tensor, diffe
     view_bytes(wanted, layout, offset * layout.dtype.itemsize).copy_(expected)
     wanted = wanted[: len(wanted) - len(wanted) % layout.dtype.itemsize].view(layout.dtype)
     directory = Path(tempfile.mkdtemp(prefix="eager_iree-lockstep-"))
-    command, inputs = _write_program(directory, trace, iree.driver.target, result, wanted)
+    command, inputs = _write_program(directory, trace, target, result, wanted)
     torch.save({"args": before.args, "kwargs": before.kwargs, "expected": expected}, directory / "call.pt")
-    driver = IREE_DEVICE_MAP[iree.driver.name.partition(":")[0]].replace("local-task", "local-sync")
-    run = ["iree-run-module", f"--device={driver}", "--module=output.vmfb", "--function=main"]
-    run += [f"--input={name}" for name in inputs] + [f"--expected_output={_save(directory, 'expected', wanted)}"]
-    if layout.dtype.is_floating_point:
-        run += [f"--expected_{_element(layout.dtype)}_threshold={difference.atol:g}"]
-        run += [f"--expected_rtol={difference.rtol:g}"]
     script = _SCRIPT.format(
         title=" ".join(title.split()),
         summary=difference.summary,
@@ -221,7 +224,7 @@ def save_reproducer(before: Snapshot, number: int, expected: torch.Tensor, diffe
         layout=f"shape {list(layout.shape)}, strides {list(layout.strides)}, offset {offset}",
         tools=shlex.quote(sysconfig.get_path("scripts")),
         compile=command,
-        run=shlex.join(run),
+        run=run_command(target, inputs, [_save(directory, "expected", wanted)], layout.dtype, difference),
     )
     (directory / "reproduce.sh").write_text(script)
     return str(directory)
