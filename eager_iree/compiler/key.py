@@ -46,6 +46,8 @@ class Key(NamedTuple):
 def key_for(source: Spec | AtenSource, target: Target | None, owner: str) -> Key:
     """Without a `target`, the key of what torch-mlir alone makes of the source."""
     files = _GENERATORS[type(source)] + (_GPU_GENERATORS if target and target.is_gpu else ())
+    if isinstance(source, AtenSource) and (target is None or source.pipeline != "op"):
+        files += ("compiler/overwriting.py",)
     return Key(repr(source), repr(target), owner, _digest(files), _versions())
 
 

@@ -13,6 +13,7 @@ from ..core.spec import Spec
 from ..core.target import Target
 from .worker import STARTING, Failure, Worker
 
+_WHOLE = "overwriting.build_graph"
 _MAX_WORKERS = 4
 _MAX_BATCH = 16
 # Fewer kernels than this are not worth a second link.
@@ -31,11 +32,15 @@ class KernelRequest(NamedTuple):
     deliver: Callable[[list[str], bytes | Failure], None]
 
     @property
-    def company(self) -> tuple[Target, str]:
-        """Requests may share a module if this is equal. A whole graph is large enough by itself."""
+    def job(self) -> str:
         if isinstance(self.source, Spec):
-            return self.target, "tuned"
-        return self.target, "op" if self.source.pipeline == "op" else self.symbol
+            return "jobs.build_kernels"
+        return "stock_jobs.build_modules" if self.source.pipeline == "op" else _WHOLE
+
+    @property
+    def company(self) -> tuple[Target, str] | int:
+        """Requests may share a module if this is equal. A whole graph is large enough by itself."""
+        return id(self) if self.job == _WHOLE else (self.target, self.job)
 
 
 def _kind(kernel: KernelRequest) -> str:
@@ -147,8 +152,7 @@ class Pool:
                 self._idle += 1
 
     def _build(self, batch: list[KernelRequest], call: Callable[..., Any]) -> None:
-        job = "jobs.build_kernels" if isinstance(batch[0].source, Spec) else "stock_jobs.build_modules"
-        result = call(job, batch[0].target, [kernel[1:4] for kernel in batch])
+        result = call(batch[0].job, batch[0].target, [kernel[1:4] for kernel in batch])
         if isinstance(result, Failure) and len(batch) > 1:
             # Halving finds a bad kernel in few compiles, but one that hangs would take its time limit in each.
             size = 1 if result.transient else -(-len(batch) // 2)

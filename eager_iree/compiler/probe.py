@@ -1,5 +1,7 @@
 """Asks torch-mlir whether it can lower a module. The answer depends on the op's arguments, so no table holds it."""
 
+import json
+
 from ..core.source import AtenSource
 from .cache import Entry, disk_cache
 from .key import key_for
@@ -10,17 +12,20 @@ from .worker import Failure
 _pool = Pool(most_workers=1)
 
 
-def lowering_failure(source: AtenSource) -> Failure | None:
-    """None if the source reaches linalg. It waits for a worker, unless the disk cache has the answer."""
+def probe(source: AtenSource) -> list[int] | Failure:
+    """If the source reaches linalg, the positions of the arguments that IREE may overwrite.
+
+    It waits for a worker, unless the disk cache has the answer.
+    """
     cache, symbol = disk_cache(), key_for(source, None, "probe").symbol
     entry = cache.read(symbol)
     if entry is not None:
-        return None if entry.failure is None else Failure.restored(entry.failure)
+        return json.loads(entry.module) if entry.failure is None else Failure.restored(entry.failure)
     try:
-        _pool.run("stock_jobs.try_lowering", source)
+        at_risk = _pool.run("overwriting.arguments_at_risk", source)
     except Failure as failure:
         if not failure.transient:
             cache.write(symbol, Entry([symbol], b"", failure.record()))
         return failure
-    cache.write(symbol, Entry([symbol], b""))
-    return None
+    cache.write(symbol, Entry([symbol], json.dumps(at_risk).encode()))
+    return at_risk

@@ -57,7 +57,7 @@ class Failure(Exception):
     @property
     def is_rejection(self) -> bool:
         """Whether the compiler refused its input in good order, rather than crashed or hung."""
-        return not self.transient and not self.details.startswith(_DIED)
+        return not self.transient and not self.details.startswith(_DIED) and "Traceback (most" not in self.details
 
     def as_error(self, label: str) -> CompileError:
         """The user's error, after writing the step's input and command to a directory."""

@@ -16,12 +16,12 @@ import torch
 from .. import locks
 from ..compat import torch as internals
 from ..compat.torch import Op
-from ..compiler.probe import lowering_failure
+from ..compiler.probe import probe
+from ..compiler.worker import Failure
 from ..config import log, settings
 from ..core import dtypes
 from ..core.device import Device, UpstreamKernel
-from ..core.program import Invoke
-from ..core.source import AtenSource
+from ..core.program import Dense, Invoke
 from ..core.spec import Number
 from ..core.storage import Meta
 from ..errors import CompileError, EagerIREEError
@@ -188,7 +188,8 @@ class ModulePlan:
     def __init__(self, call: Call, description: Description, dispatch: Dispatch) -> None:
         self._call, self._description, self._dispatch = call, description, dispatch
         self._results = Outputs.of(call, description).results
-        self._scattered = [not lowering.lies_dense(operand.layout.meta) for operand in call.operands]
+        # The operands that a module cannot take where they lie, or may overwrite.
+        self._copied = [not lowering.lies_dense(operand.layout.meta) for operand in call.operands]
         self._guard = Guard(call.signature.op, self._results, call.device, dispatch)
         self._bakes_numbers = False
         self._variants: dict[tuple, KernelPlan] = {}
@@ -210,8 +211,10 @@ class ModulePlan:
         if (function := decompositions.restated(signature.op, given)) is not None:
             return _composite(self._call, self._description, self._dispatch, function).run(invocation)
         if is_safe and self._refusal is None:
-            dense = self._gathered(invocation)
-            found = self._variant(dense)
+            copied = None
+            while copied != self._copied:  # Lowering the call may show that more operands need copies.
+                copied = list(self._copied)
+                found = self._variant(dense := self._gathered(invocation))
             if isinstance(found, KernelPlan):
                 watcher = module_watcher.get()
                 return _run(found, dense) if watcher is None else watcher(dense, lambda: _run(found, dense))
@@ -223,8 +226,8 @@ class ModulePlan:
         raise not_compiled(signature.name, found.error) if settings().strict else Unsupported(str(found.error))
 
     def _gathered(self, invocation: Invocation) -> Invocation:
-        """The call with a dense copy of each operand that a module cannot take where it lies."""
-        wanted = [scattered or offset != 0 for scattered, offset in zip(self._scattered, invocation.offsets)]
+        """The call with a dense copy of each operand that needs one."""
+        wanted = [copied or offset != 0 for copied, offset in zip(self._copied, invocation.offsets)]
         if not any(wanted):
             return invocation
         flags, row_major = iter(wanted), {"memory_format": torch.contiguous_format}
@@ -275,12 +278,17 @@ class ModulePlan:
             lowered = lowering.lower(call, self._description, free, baked)
         except Unsupported as reason:
             return _Refusal(f"{NO_LOWERING}: {reason}")
-        failure = lowering_failure(_source(lowered.program().steps[-1]))
-        if failure is None:
+        step = lowered.program().steps[-1]
+        assert type(step) is Invoke
+        answer = probe(step.source)
+        if not isinstance(answer, Failure):
+            for operand in (step.operands[position] for position in answer):
+                if type(operand) is Dense:
+                    self._copied[operand.slot] = True
             return KernelPlan(lowered, self._description)
-        if failure.is_rejection:
+        if answer.is_rejection:
             return _Refusal(f"{NO_LOWERING} with these arguments")
-        return _Refusal("", failure.as_error(f"The module for {call.signature.name}"))
+        return _Refusal("", answer.as_error(f"The module for {call.signature.name}"))
 
     def _decompose(self, invocation: Invocation, reason: str) -> Any:
         """Each time that a decomposition leads back to this plan, the next one is taken."""
@@ -318,11 +326,6 @@ class ModulePlan:
                 self._expansion = Expansion(self._call, self._results)
         tensors = [x for x in flatten((tuple(invocation.args), invocation.kwargs)) if isinstance(x, torch.Tensor)]
         return self._expansion.evaluate(tensors, invocation.numbers)
-
-
-def _source(step: object) -> AtenSource:
-    assert type(step) is Invoke
-    return step.source
 
 
 def _compiles(found: KernelPlan) -> bool:

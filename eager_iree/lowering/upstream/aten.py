@@ -56,7 +56,10 @@ def _memory_order(meta: Meta) -> list[int]:
 
 
 class _Importer:
-    def __init__(self, call: Call, free: Collection[Site], baked: Sequence[Number | None]) -> None:
+    def __init__(self, call: Call, outputs: Outputs, free: Collection[Site], baked: Sequence[Number | None]) -> None:
+        # IREE's host code, and some GPUs, have no float64.
+        used = [meta.dtype for meta in (*(x.layout.meta for x in call.operands), *outputs.fresh)]
+        self._float = torch.float64 if torch.float64 in used else torch.float32
         self.builder, self._call, self._free, self._baked = ModuleBuilder(), call, free, baked
 
     def open_shape(self, role: str, number: int, meta: Meta) -> tuple[int | None, ...]:
@@ -70,8 +73,7 @@ class _Importer:
         return self.builder.permuted(node, [order.index(dim) for dim in range(len(order))])
 
     def _scalar(self, kind: type, value: int | None, constant: Number = 0) -> Scalar:
-        wide = torch.float64 if self._call.device.capabilities.float64 else torch.float32
-        return Scalar(value, constant, wide if kind is float else torch.int64)
+        return Scalar(value, constant, self._float if kind is float else torch.int64)
 
     def argument(self, name: str, value: Any, position: int = 0) -> Any:
         if isinstance(value, list | tuple):
@@ -94,7 +96,8 @@ def _is_number(value: Any) -> bool:
 def lower(call: Call, description: Description, free: Collection[Site], baked: Sequence[Number | None]) -> Lowered:
     """Every operand `lies_dense`. The sizes and numbers at the `free` sites are left open, and so are the call's own
     numbers, except those that `baked` has. Raises `Unsupported` if the importer cannot take the op."""
-    op, outputs, importer = call.signature.op, Outputs.of(call, description), _Importer(call, free, baked)
+    op, outputs = call.signature.op, Outputs.of(call, description)
+    importer = _Importer(call, outputs, free, baked)
     builder, given = importer.builder, named_arguments(call)
     args, kwargs = [], {}
     for position, argument in enumerate(internals.schema(call.signature.op).arguments):
