@@ -11,6 +11,7 @@ from .results import Row
 
 # Names are text, whatever dollar signs they hold and whatever the user's matplotlibrc says.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
+_COLORS = ("#7fb2e0", "#1f5fa8", "#e0a050", "#5aa05a", "#a070b0")
 _LONGEST_LABEL = 60
 _DPI, _MOST_PIXELS = 110, 60_000
 
@@ -44,7 +45,7 @@ def draw(rows: Sequence[Row], series: dict[str, str], title: str, kind: str) -> 
         for number, (key, label) in enumerate(series.items()):
             bars = [(i + number * height, speed_up(row, key)) for i, row in enumerate(rows) if key in row]
             places, lengths = zip(*bars)
-            color = "#b0b7bf" if key == "inductor" else ("#7fb2e0", "#1f5fa8")[number % 2]
+            color = "#b0b7bf" if key == "inductor" else _COLORS[number % len(_COLORS)]
             drawn = axes.barh(places, lengths, height, label=label, color=color)
             axes.bar_label(drawn, fmt="%.2f", padding=2, fontsize=8)
         axes.set_yticks([i + 0.4 - height / 2 for i in range(len(rows))], [_label(row) for row in rows])

@@ -10,7 +10,8 @@ import torch
 from .. import config
 from ..backends.drivers import open_driver
 from ..errors import EagerIREEError
-from . import report, results
+from ..tools.arguments import add_iree_flag, as_given, with_flags_as_values
+from . import lowerings, report, results
 from .cases import STANDARD
 from .measure import TOLERANCE, machine, measure
 from .outputs import Outputs
@@ -25,6 +26,9 @@ def positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("eager-iree bench", description="Times ops on IREE beside eager PyTorch.")
     parser.add_argument("--device", help="cpu, vulkan or cuda")
+    summary = "one or more of tuned, upstream, and backend classes as module:Class or file.py:Class"
+    parser.add_argument("--lowering", "--backend", action="append", metavar="NAME ...", help=summary)
+    add_iree_flag(parser)
     parser.add_argument("--threads", type=positive, help="for both sides; PyTorch's own choice by default")
     parser.add_argument("--only", metavar="TEXT", action="append", help="cases with TEXT in their name or group")
     parser.add_argument("--rounds", type=positive, default=9, help="timed turns per contender (default: 9)")
@@ -38,6 +42,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """The names after `--lowering` end at the first word that is none, so that a script may follow."""
+    words, naming = with_flags_as_values(argv), False
+    for i, word in enumerate(argv):
+        if naming and lowerings.is_name(word):
+            words[i] = f"--lowering={word}"
+        else:
+            naming = i > 0 and argv[i - 1] in ("--lowering", "--backend")
+    options = _parser().parse_args(words)
+    options.arguments = as_given(argv, options.arguments)
+    return options
+
+
+def _show(machine: results.Machine, rows: list[results.Row], outputs: Outputs, named: bool) -> None:
+    print((report.side_by_side if named else report.table)(machine, rows))
+    outputs.save(machine, rows)
+    series = {"iree": "eager_iree"}
+    if named:
+        series = {f"ours {label}": label for label in rows[0]["lowerings"]}
+        timed = ({f"ours {k}": own["iree"] for k, own in row["lowerings"].items() if "iree" in own} for row in rows)
+        rows = [row | timings for row, timings in zip(rows, timed)]
+    outputs.draw(rows, series | {"inductor": "Inductor"}, f"Ops on {report.hardware(machine)}")
+
+
 def _run(options: argparse.Namespace) -> int:
     if options.compare:
         if options.json or options.chart or options.script:
@@ -49,6 +77,7 @@ def _run(options: argparse.Namespace) -> int:
     outputs = Outputs(options.json, options.chart, options.script)
     device, cases = options.device or config.default_device(), STANDARD
     open_driver(device)  # A device that is absent is reported before the script runs.
+    makers = lowerings.makers(options.lowering or [config.default_lowering()], device, options.iree_flag)
     calls: dict[str, int] = {}
     if options.script:
         from .recording import record_script
@@ -61,26 +90,29 @@ def _run(options: argparse.Namespace) -> int:
         raise EagerIREEError("there is no op to time")
     torch.set_num_threads(options.threads or torch.get_num_threads())
     if not options.warm_only:
-        measure(STANDARD[0], device, 1, True, False)  # Starts a compile worker, so that no case pays for that.
+        measure(STANDARD[0], device, makers, 1, True, False)  # Starts a compile worker, so that no case pays for that.
     rows = []
     for number, case in enumerate(cases, 1):
         if sys.stderr.isatty():
             print(f"\r\033[K{number}/{len(cases)} {case.name}", end="\r", file=sys.stderr)
-        rows.append(measure(case, device, options.rounds, not options.warm_only, options.inductor))
+        rows.append(measure(case, device, makers, options.rounds, not options.warm_only, options.inductor))
         rows[-1] |= {"calls": calls[case.name]} if calls else {}
-    measured_on = machine(device)
-    print(report.table(measured_on, rows))
-    outputs.save(measured_on, rows)
-    outputs.draw(rows, {"iree": "eager_iree", "inductor": "Inductor"}, f"Ops on {report.hardware(measured_on)}")
-    wrong = [row["name"] for row in rows if row.get("error", 0) > TOLERANCE]
-    if wrong:
-        raise EagerIREEError(f"results differ from PyTorch's by more than {TOLERANCE:g}: {', '.join(wrong)}")
+    alone, named = results.by_lowering(rows), list(makers) != ["tuned"] or bool(options.lowering)
+    if not named:
+        rows = alone["tuned"]
+    _show(machine(device) | ({"iree_flags": options.iree_flag} if options.iree_flag else {}), rows, outputs, named)
+    for label, own in alone.items():
+        if wrong := [row["name"] for row in own if row.get("error", 0) > TOLERANCE]:
+            message = f"results differ from PyTorch's by more than {TOLERANCE:g}: {', '.join(wrong)}"
+            if label != "upstream":  # There, a wrong result is a finding about torch-mlir or IREE.
+                raise EagerIREEError(f"{label}: {message}" if named else message)
+            print(report.printable(f"{label}: {message}"))
     return 0
 
 
 def main(argv: list[str]) -> int:
     try:
-        return _run(_parser().parse_args(argv))
+        return _run(_parse(argv))
     except EagerIREEError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

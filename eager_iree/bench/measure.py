@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 import platform
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ import torch
 
 from .. import control
 from ..backends.drivers import open_driver
-from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
 from ..config import options
 from ..errors import UnsupportedOpError
 from ..lowering.call import flatten, substitute
 from ..tensor.moves import wrap
 from .cases import Case
+from .lowerings import Maker
+from .results import Row
 from .timing import Contender, race, time_calls
 
 # Sums of thousands of terms differ by their order, so errors are judged against the result's size.
@@ -90,9 +91,9 @@ def _on_device(value: torch.Tensor, backend: Any) -> torch.Tensor:
     return wrap(flat, backend).as_strided(value.shape, value.stride(), value.storage_offset()).detach()
 
 
-def _ours(case: Case, arguments: tuple, device: str) -> Contender:
+def _ours(case: Case, arguments: tuple, make: Maker) -> Contender:
     """On a backend of its own, which has no kernel in memory. Each call waits for its result."""
-    backend = EagerModeIREELinalgOnTensorsBackend(device)
+    backend = make()
     moved = _moved(case, arguments, lambda value: _on_device(value, backend))
 
     def to_the_end() -> Any:
@@ -103,24 +104,36 @@ def _ours(case: Case, arguments: tuple, device: str) -> Contender:
     return Contender((lambda: case.run(*moved)) if case.group == "tiny" else to_the_end, control.synchronize)
 
 
-def measure(case: Case, device: str, rounds: int, first_calls: bool, inductor: bool) -> dict[str, Any]:
-    """Times are in seconds. Chains run fused, and everything else op by op."""
+def measure(
+    case: Case, device: str, lowerings: Mapping[str, Maker], rounds: int, first_calls: bool, inductor: bool
+) -> Row:
+    """A row with an entry under ``lowerings`` for each. Times are in seconds. Chains run fused, and everything else
+    op by op."""
     torch.manual_seed(0)
     arguments, fuse = case.make(), case.group == "chain"
-    row: dict[str, Any] = {"name": case.name, "group": case.group}
+    found: dict[str, Row] = {label: {} for label in lowerings}
+    ours = {}
     with torch.set_grad_enabled(case.gradients), options(strict=True, fuse=fuse):
-        try:
-            with empty_cache() if first_calls else contextlib.nullcontext():
-                for field in ("first_compile", "disk_hit") if first_calls else ():
-                    row[field] = time_calls(_ours(case, arguments, device))
-                contenders = {"torch": _peer(case.run, case, arguments, peer_device(device))}
-                contenders["iree"] = _ours(case, arguments, device)
-                row["error"] = relative_error(contenders["iree"].call(), contenders["torch"].call())
-        except UnsupportedOpError as error:
-            return row | {"fallback": str(error).splitlines()[0]}
-        if inductor and case.group != "tiny":
+        for label, make in lowerings.items():
+            try:
+                with empty_cache() if first_calls else contextlib.nullcontext():
+                    for field in ("first_compile", "disk_hit") if first_calls else ():
+                        found[label][field] = time_calls(_ours(case, arguments, make))
+                    contender, eager = (
+                        _ours(case, arguments, make),
+                        _peer(case.run, case, arguments, peer_device(device)),
+                    )
+                    found[label]["error"] = relative_error(contender.call(), eager.call())
+                ours[label] = contender
+            except UnsupportedOpError as error:
+                found[label] = {"fallback": str(error).splitlines()[0]}
+        peers = {"torch": _peer(case.run, case, arguments, peer_device(device))} if ours else {}
+        if ours and inductor and case.group != "tiny":
             torch.compiler.reset()
             compiled = torch.compile(case.run, dynamic=False)
-            contenders["inductor"] = _peer(compiled, case, arguments, peer_device(device))
-        row |= {name: timing._asdict() for name, timing in race(contenders, rounds, 0.02).items()}
-    return row
+            peers["inductor"] = _peer(compiled, case, arguments, peer_device(device))
+        timings = race(peers | {f"ours {label}": contender for label, contender in ours.items()}, rounds, 0.02)
+    for label in ours:
+        found[label]["iree"] = timings[f"ours {label}"]._asdict()
+    row = {"name": case.name, "group": case.group} | {name: timings[name]._asdict() for name in peers}
+    return row | next(iter(found.values())) | {"lowerings": found}

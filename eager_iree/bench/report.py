@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .results import Machine, Results, Row
+from .results import Machine, Results, Row, by_lowering
 from .timing import Timing
 
 _IN_ASCII = str.maketrans({"µ": "u", "±": "+-", "×": "x", "≥": ">=", "≤": "<="})
@@ -96,9 +96,47 @@ def table(machine: Machine, rows: Sequence[Row]) -> str:
     return printable("\n".join([text, "", f"On {hardware(machine)}", *summary(rows).splitlines(), *untimed]))
 
 
+def side_by_side(machine: Machine, rows: Sequence[Row]) -> str:
+    """Warm calls for PyTorch and each lowering, and then their compiles and errors."""
+    lowerings = by_lowering(rows)
+    shared = [column for column in _COLUMNS if column[1] in ("calls", "torch", "inductor")]
+    warm, apart = ([c for c in _COLUMNS if c not in shared and (c[1] == "iree") == kind] for kind in (True, False))
+    columns = [(title, rows, key, show) for title, key, show in shared]
+    for title, key, show, label in [(*c, label) for label in lowerings for c in warm] + [
+        (*c, label) for c in apart for label in lowerings
+    ]:
+        columns.append((label if title == "eager_iree" else f"{title}, {label}", lowerings[label], key, show))
+    columns = [column for column in columns if any(column[2] in row for row in column[1])]
+    lines = [
+        [row["name"], *(show(own[i]) if key in own[i] else "" for _, own, key, show in columns)]
+        for i, row in enumerate(rows)
+        if "torch" in row
+    ]
+    notes = [f"On {hardware(machine)}"]
+    for label, own in lowerings.items():
+        notes += [f"{label}, {line}" for line in summary(own).splitlines()]
+        notes += [f"{label}, not timed: {row['name']}: {row['fallback']}" for row in own if "fallback" in row]
+    return printable(
+        "\n".join([markdown(["Op", *(column[0] for column in columns)], lines), "", *map(one_line, notes)])
+    )
+
+
+def _paired(before: Results, after: Results) -> tuple[list[Row], list[Row]]:
+    """Lowerings of one label are compared with each other. A file that names none holds the tuned lowering's rows."""
+    old, new = (by_lowering(side.rows) or {"tuned": side.rows} for side in (before, after))
+    labels = [label for label in new if label in old]
+    if len(labels) < 2:
+        return (old[labels[0]], new[labels[0]]) if labels else (before.rows, after.rows)
+    first, second = (
+        [row | {"name": f"{row['name']} ({label})"} for label in labels for row in side[label]] for side in (old, new)
+    )
+    return first, second
+
+
 def comparison(before: Results, after: Results) -> str:
     """Compares speed-ups, which carry over between runs better than times do."""
-    old, new = ({row["name"]: row for row in side.rows if "iree" in row} for side in (before, after))
+    sides = _paired(before, after)
+    old, new = ({row["name"]: row for row in side if "iree" in row} for side in sides)
     common = [name for name in new if name in old]
     lines = []
     for name in common:
@@ -110,6 +148,6 @@ def comparison(before: Results, after: Results) -> str:
     if common:
         first, second = (mean_speed_up([side[name] for name in common]) for side in (old, new))
         notes.append(f"rows in both files: mean speed-up {first:.2f} before, {second:.2f} after")
-    names = {row["name"] for side in (before, after) for row in side.rows}
+    names = {row["name"] for side in sides for row in side}
     notes += [f"not timed in both files: {one_line(name)}" for name in sorted(names.difference(common))]
     return printable("\n".join([text, "", *notes]))

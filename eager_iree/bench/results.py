@@ -1,7 +1,8 @@
 """The file in which a run's results are saved.
 
 It is `{"format": 1, "machine": {...}, "rows": [...]}`. A row has a `name` and a `group`, and a
-`{"median", "low", "high"}` in seconds for each contender, or else the reason for a `fallback`.
+`{"median", "low", "high"}` in seconds for each contender, or else the reason for a `fallback`. The contender `iree`
+is the first of the lowerings that were timed. If they were named, `lowerings` has each one's own fields, by its label.
 """
 
 import json
@@ -39,7 +40,18 @@ _SECONDS = _Kind("a time in seconds", lambda value: type(value) in (int, float) 
 _CONTENDERS = ("torch", "iree", "fused", "repeated", "inductor")
 _MACHINE = {"processor": _TEXT, "threads": _COUNT, "device": _TEXT, "gpu": _TEXT, "versions": _OBJECT}
 _ROW = dict.fromkeys(("name", "group", "fallback"), _TEXT) | dict.fromkeys(_CONTENDERS, _OBJECT)
-_ROW |= {"calls": _COUNT, "error": _SHARE, "first_compile": _SECONDS, "disk_hit": _SECONDS}
+_ROW |= {"calls": _COUNT, "error": _SHARE, "first_compile": _SECONDS, "disk_hit": _SECONDS, "lowerings": _OBJECT}
+_PER_LOWERING = ("iree", "fallback", "error", "first_compile", "disk_hit")
+
+
+def by_lowering(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """The rows as they would be had each lowering been timed alone."""
+    found: dict[str, list[Row]] = {}
+    for row in rows:
+        shared = {key: value for key, value in row.items() if key not in (*_PER_LOWERING, "lowerings")}
+        for label, own in row.get("lowerings", {}).items():
+            found.setdefault(label, []).append(shared | own)
+    return found
 
 
 def _check(value: Any, where: str, fields: dict[str, _Kind], needed: Sequence[str] = ()) -> None:
@@ -52,13 +64,21 @@ def _check(value: Any, where: str, fields: dict[str, _Kind], needed: Sequence[st
             raise ValueError(f'"{field}" of {where} is {reprlib.repr(value[field])}, not {kind.name}')
 
 
+def _check_row(row: Row, where: str) -> None:
+    untimed = type(row) is dict and "fallback" in row and ("lowerings" in row or row.keys().isdisjoint(_CONTENDERS))
+    _check(row, where, _ROW, ["name"] if untimed and "iree" not in row else ["name", "torch", "iree"])
+    for key in filter(row.__contains__, _CONTENDERS):
+        _check(row[key], f'"{key}" of {where}', dict.fromkeys(Timing._fields, _SECONDS), ["median"])
+
+
 def _check_rows(rows: list[Row]) -> None:
     names = set()
     for number, row in enumerate(rows, 1):
-        untimed = type(row) is dict and "fallback" in row and row.keys().isdisjoint(_CONTENDERS)
-        _check(row, f"row {number}", _ROW, ["name"] if untimed else ["name", "torch", "iree"])
-        for key in filter(row.__contains__, _CONTENDERS):
-            _check(row[key], f'"{key}" of row {number}', dict.fromkeys(Timing._fields, _SECONDS), ["median"])
+        _check_row(row, f"row {number}")
+        for label, own in row.get("lowerings", {}).items():
+            _check(own, f"{label!r} of row {number}", {})
+        for label, (alone,) in by_lowering([row]).items():
+            _check_row(alone | {"lowerings": {}}, f"{label!r} of row {number}")
         if row["name"] in names:
             raise ValueError(f"two rows are named {row['name']!r}")
         names.add(row["name"])

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Sequence
 
 from ..compiler.cache import disk_cache
+from ..config import LOWERINGS
 from ..errors import EagerIREEError
+from .arguments import add_iree_flag, as_given, with_flags_as_values
 from .run import run_on_device
 
 # Commands that parse their own arguments: the module of each one's `main`, and its help.
@@ -27,12 +29,14 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--device", help="cpu, vulkan or cuda, with an optional :index (default: EAGER_IREE_DEVICE or cpu)"
     )
+    run.add_argument("--lowering", choices=LOWERINGS, help="(default: EAGER_IREE_LOWERING or tuned)")
+    add_iree_flag(run)
     run.add_argument("--fuse", action="store_true", help="defer ops and fuse them")
     run.add_argument("--strict", action="store_true", help="raise instead of running an op in PyTorch")
     run.add_argument("--lockstep", action="store_true", help="check each op against PyTorch")
     # One argument, since argparse would drop a "--" that came straight after a separate one for the script.
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args...]", help="as for python")
-    run.usage = "%(prog)s [-h] [--device DEVICE] [--fuse] [--strict] [--lockstep] script.py [args...]"
+    run.usage = "%(prog)s [options] script.py [args...]"
     for name, (_, summary) in _DELEGATED.items():
         commands.add_parser(name, help=summary)
     core = commands.add_parser("build", help="build the native core now, beside the package")
@@ -46,7 +50,7 @@ def _run(argv: list[str]) -> int:
     if argv and argv[0] in _DELEGATED:
         return importlib.import_module(_DELEGATED[argv[0]][0]).main(argv[1:])
     parser = _parser()
-    given = parser.parse_args(argv)
+    given = parser.parse_args(with_flags_as_values(argv))
     if given.version:
         for package in ("eager_iree", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
             print(package, importlib.metadata.version(package))
@@ -62,12 +66,13 @@ def _run(argv: list[str]) -> int:
         return 0
     if given.command is None:
         parser.error("give a command")
-    script = given.script[1:] if given.script[:1] == ["--"] else given.script
+    script = as_given(argv, given.script[1:] if given.script[:1] == ["--"] else given.script)
     if not script:
         parser.error("run needs a script")
     if not os.path.exists(script[0]):
         parser.error(f"there is no file {script[0]!r}")
-    return run_on_device(script[0], script[1:], given.device, given.fuse, given.strict, given.lockstep)
+    switches = given.fuse, given.strict, given.lockstep
+    return run_on_device(script[0], script[1:], given.device, *switches, given.lowering, given.iree_flag)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
 from ..compiler.build import Build
 from ..config import options
 from ..control import synchronize
@@ -110,26 +111,37 @@ class Profile:
 
 
 @contextlib.contextmanager
-def _everywhere(**switches: bool) -> Iterator[None]:
-    """Turns options on in this thread, and in the threads and processes that the script starts."""
+def _everywhere(lowering: str | None, **switches: bool) -> Iterator[None]:
+    """Sets options in this thread, and in the threads and processes that the script starts."""
     chosen = {name: True for name, on in switches.items() if on}
+    variables = {f"EAGER_IREE_{name.upper()}": "1" for name in chosen}
     with contextlib.ExitStack() as stack:
-        for variable in (f"EAGER_IREE_{name.upper()}" for name in chosen):
+        for variable, value in (variables | ({"EAGER_IREE_LOWERING": lowering} if lowering else {})).items():
             if variable in os.environ:
                 stack.callback(os.environ.__setitem__, variable, os.environ[variable])
             else:
                 stack.callback(os.environ.pop, variable, None)
-            os.environ[variable] = "1"
+            os.environ[variable] = value
         stack.enter_context(options(**chosen))
         yield
 
 
-def run_on_device(path: str, args: Sequence[str], device: str | None, fuse: bool, strict: bool, check: bool) -> int:
+def run_on_device(
+    path: str,
+    args: Sequence[str],
+    device: str | None,
+    fuse: bool,
+    strict: bool,
+    check: bool,
+    lowering: str | None = None,
+    iree_flags: Sequence[str] = (),
+) -> int:
     """Gives the script's exit status, after printing the report on stderr."""
     profile, process = Profile(), os.getpid()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_everywhere(fuse=fuse, strict=strict))
-        stack.enter_context(enable(device))
+        stack.enter_context(_everywhere(lowering, fuse=fuse, strict=strict))
+        flagged = EagerModeIREELinalgOnTensorsBackend(device, iree_flags=iree_flags) if iree_flags else None
+        stack.enter_context(enable(flagged or device))
         stack.enter_context(watch(profile))
         report = stack.enter_context(lockstep()) if check else None
         observe.timers.append(profile.add_kernel)

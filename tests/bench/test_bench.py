@@ -56,3 +56,30 @@ def test_the_check_of_results_sees_wrong_values_and_lost_nans():
     assert measure.relative_error(expected, expected) == 0
     assert measure.relative_error(expected + 1, expected) == 0.25
     assert measure.relative_error(expected.nan_to_num(0, float("inf")), expected) == float("inf")
+
+
+def test_lowerings_and_a_users_backend_side_by_side(tmp_path, capsys):
+    script, saved, chart = tmp_path / "job.py", tmp_path / "run.json", tmp_path / "run.svg"
+    script.write_text("import sys, torch\nassert sys.argv[1:] == ['--lowering', 'a', 'tuned']\ntorch.ones(3).relu()")
+    (tmp_path / "mine.py").write_text(
+        "import eager_iree\nclass Mine(eager_iree.RefBackend):\n    lowering = 'upstream'"
+    )
+    names = ["--lowering", "tuned", "upstream", f"{tmp_path / 'mine.py'}:Mine"]
+    files = ["--json", str(saved), "--chart", str(chart)]
+    assert cli.main([*QUICK, *files, *names, str(script), "--lowering", "a", "tuned"]) == 0
+    (row,) = results.load(saved).rows
+    assert list(row["lowerings"]) == ["tuned", "upstream", "Mine"] and row["iree"] == row["lowerings"]["tuned"]["iree"]
+    assert all({"iree", "first_compile", "disk_hit", "error"} == set(own) for own in row["lowerings"].values())
+    assert "First compile, upstream" in capsys.readouterr().out and "Mine" in chart.read_text()
+
+    older = {key: value for key, value in row.items() if key != "lowerings"}
+    (tmp_path / "older.json").write_text(json.dumps({"format": 1, "rows": [older]}))
+    for before, line in ((tmp_path / "older.json", "relu float32[3] "), (saved, "relu float32[3] (upstream)")):
+        assert cli.main(["--compare", str(before), str(saved)]) == 0
+        assert line in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", [["--lowering", "stock"], ["--backend", "json:loads"], ["--iree-flag", "--no-such"]])
+def test_a_bad_lowering_or_flag_is_refused(words, capsys):
+    assert cli.main(words) == 1
+    assert words[1].rpartition(":")[2] in capsys.readouterr().err

@@ -177,3 +177,23 @@ def test_a_traced_convolutional_net_with_a_constant():
         model.layers[0].weight.mul_(2)
     assert_close(compiled(x), model(x))
     assert modules_built() == 1
+
+
+def test_a_target_that_this_machine_lacks(tmp_path):
+    compiled = compile_module(nn.Linear(4, 4), torch.ones(2, 4), target="cuda:sm_80")
+    compiled.save(tmp_path / "cuda.vmfb")
+    assert b".target sm_80" in (tmp_path / "cuda.vmfb").read_bytes()
+    with pytest.raises(eager_iree.DeviceUnavailableError, match="can only be saved"):
+        compiled(torch.ones(2, 4))
+    arm = compile_module(torch.relu, torch.ones(2), iree_flags=["--iree-llvmcpu-target-triple=aarch64-linux-gnu"])
+    arm.save(tmp_path / "arm.vmfb")
+    assert b"arm_64" in (tmp_path / "arm.vmfb").read_bytes()
+    with pytest.raises(eager_iree.CompileError):
+        arm(torch.ones(2))
+    with pytest.raises(ValueError, match="'tpu'"):
+        compile_module(torch.relu, torch.ones(2), target="tpu")
+
+
+def test_an_input_is_never_overwritten():
+    x, row = eager_iree.wrap((torch.zeros(3, 4), torch.ones(4)))
+    assert compile_module(lambda x, row: x.select_scatter(row, 0, 1), (x, row))(x, row).sum() == 4 and not x.any()
