@@ -7,6 +7,7 @@ functional one and a copy, a strided operand is gathered first, and indices and 
 import collections
 import contextvars
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -216,8 +217,8 @@ class ModulePlan:
                 copied = list(self._copied)
                 found = self._variant(dense := self._gathered(invocation))
             if isinstance(found, KernelPlan):
-                watcher = module_watcher.get()
-                return _run(found, dense) if watcher is None else watcher(dense, lambda: _run(found, dense))
+                watcher, run = module_watcher.get(), functools.partial(_run, found, dense)
+                return run() if watcher is None else watcher(dense, run)
             self._refusal = None if found.error is not None and found.error.transient else found
         else:
             found = self._refusal or _Refusal("torch-mlir's lowering would read outside its operand")

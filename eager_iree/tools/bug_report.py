@@ -46,7 +46,7 @@ PATH="$PATH":{tools}
 
 
 class WrongModule(NamedTuple):
-    """A call of a module, and the `finding` about the result at `position` of its `count`.
+    """A call of a module, and the `finding` about the result at `position` of its `results`.
 
     `like` has that result's shape and strides for PyTorch. The module gives the same memory, in the row-major `shape`.
     """
@@ -56,7 +56,7 @@ class WrongModule(NamedTuple):
     target: Target
     arguments: Sequence[torch.Tensor | Number]
     position: int
-    count: int
+    results: int
     shape: Sequence[int]
     like: torch.Tensor
     finding: Finding
@@ -83,7 +83,7 @@ class WrongModule(NamedTuple):
         directory, difference = Path(tempfile.mkdtemp(prefix="eager_iree-lockstep-")), self.finding.difference
         (directory / "input.mlir").write_text(self.source.text)
         inputs = [_save(directory, f"input{i}", x) for i, x in enumerate(self.arguments)]
-        outputs = ["(ignored)"] * self.count
+        outputs = ["(ignored)"] * self.results
         expected = flat_span(torch.empty_like(self.like).copy_(self.finding.expected)).view(self.shape)
         outputs[self.position] = _save(directory, "expected", expected)
         commands.append(run_command(self.target, inputs, outputs, expected.dtype, difference))
@@ -116,7 +116,8 @@ def _argument(device: Device, run: observe.Run, operand: Dense | Scalar) -> torc
 
 def find_wrong_module(before: Replay, tolerances: Tolerances) -> WrongModule | None:
     """Runs an op again, and checks each module that it is made of. Gives the first that is wrong by itself."""
-    device, found = before.device, []
+    device = before.device
+    found: list[WrongModule] = []
 
     def check(invocation: Invocation, run: Any) -> Any:
         if found:

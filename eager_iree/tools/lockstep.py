@@ -292,8 +292,8 @@ class _Checker:
             self._diagnoses[before.name, place] = found
         reproducer, blame, note, part = self._diagnoses.get((before.name, place), _Diagnosis())
         op = part.partition("(")[0] if part and diagnose else before.name
-        call, (error, summary, *_) = f"{part} in {call}" if part else call, finding.difference
-        mismatch = Mismatch(op, place.source, error, reproducer, call, summary + note, place.forward_source, blame)
+        call, (largest, summary, *_) = f"{part} in {call}" if part else call, finding.difference
+        mismatch = Mismatch(op, place.source, largest, reproducer, call, summary + note, place.forward_source, blame)
         self.report.mismatches.append(mismatch)
         log.info("lockstep: %s", mismatch)
 

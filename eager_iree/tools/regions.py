@@ -44,7 +44,8 @@ class RegionSnapshot(Replay):
         self._members: list[_Member] = []
         self._inputs: dict[int, torch.Tensor] = {}
         self._outputs: dict[int, tuple[Storage, _Place]] = {}
-        stored, unused = set(region.outputs), set()
+        stored = set(region.outputs)
+        unused: set[Storage] = set()
         for plan, storages, values, _ in region.jobs():
             call, count = plan.call, len(plan.call.operands)
             operands = [self._operand(*given) for given in zip(storages, (x.layout for x in call.operands), values)]

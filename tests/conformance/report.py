@@ -14,7 +14,7 @@ _INTRODUCTION = """\
 Each entry of PyTorch's OpInfo database is run on plain tensors and on wrapped ones, and the values, dtypes,
 shapes, strides and errors are compared. This page is written by:
 
-    python -m tests.conformance --results sweep.jsonl
+    python -m tests.conformance --results sweep.jsonl --columns float32,upstream
     python -m tests.conformance --results sweep.jsonl --columns all --samples 2 --forms "" --page docs/ops.md
 
 `--help` lists the options: a device, a name filter, a sample limit, parallel workers. The results file lets a
@@ -31,6 +31,7 @@ one that runs on IREE.
 | view | Every case agrees in strict mode, and there is nothing to compute: views, metadata and blank tensors. |
 | noise | Every case agrees in strict mode, and the results are PyTorch's random numbers and nothing else. |
 | fallback | Every case agrees, and PyTorch computes at least one op in one of them. Strict mode raises instead. |
+| uncompiled | On the upstream lowering, torch-mlir crashed on a module or IREE failed on it: a counted fallback. |
 | plain | The op takes no tensor to wrap, and has no `out=`. It returns a plain tensor, as it always does. |
 | host | Results came from the host, with neither a launch nor a counted fallback. |
 | wrong | A case is further from the float64 result than the tolerance plus four times eager's own error. |
@@ -42,6 +43,14 @@ PyTorch's generator on the host, as the notes say.
 The verdict on `linalg.householder_product`'s gradient depends on the processor. Its sample is ill-conditioned: with
 inputs moved by one rounding, eager's median error is 0.019 and ours 0.018, in values up to 862. On an AMD Zen 3,
 eager happens to come within 0.003 on the sample itself, and our 0.014 counts as wrong.
+
+## The upstream lowering
+
+The column `upstream` is float32 on the [upstream lowering](lowerings.md), so it is a scorecard of the installed
+torch-mlir and IREE. Only a crash of the process fails the sweep there. An entry counts against it if any one case does,
+and many cases are corners: empty operands, negative padding, dilated windows.
+
+{causes}
 
 ## What was tried
 
@@ -94,7 +103,27 @@ def summary(records):
 
 def _note(record):
     listed = record["status"] == "fallback" and reason_for(record["name"], record["column"])
-    return listed or record["note"][:160].replace("|", "/")
+    note = " ".join(record["note"].split())[:160].replace("|", "/")
+    return listed or (f"upstream: {note}" if note and record["column"] == "upstream" else note)
+
+
+def _causes(records):
+    def names(wanted):
+        return sorted(record["name"] for record in records if wanted(record))
+
+    def listed(record):
+        return reason_for(record["name"], "float32") is not None
+
+    rows = {
+        "Right, with an op decomposed for want of a lowering": names(lambda r: r["note"].startswith("decomposed")),
+        "No lowering, and no tuned rule either": names(lambda r: r["status"] == "fallback" and listed(r)),
+        "No lowering": names(lambda r: r["status"] == "fallback" and not listed(r)),
+        "Compile failure": names(lambda r: r["status"] == "uncompiled"),
+        "Wrong value": names(lambda r: r["status"] == "wrong"),
+        "Crash of the process": names(lambda r: r["status"] == "crash"),
+    }
+    cells = [[cause, len(found), ", ".join(f"`{name}`" for name in found)] for cause, found in rows.items()]
+    return _table(["Cause", "Entries", "Names"], cells)
 
 
 def _forms(column, record):
@@ -116,6 +145,7 @@ def page(records):
         rows.append([f"`{name}`", *(statuses.get(column, "") for column in columns), "; ".join(notes)])
     return _INTRODUCTION.format(
         summary=summary(records),
+        causes=_causes(columns.get("upstream", [])),
         settings=_table(["Column", "Device", "Sample limit", "Other forms"], settings),
         entries=_table(["Entry", *columns, "Note"], rows),
     )

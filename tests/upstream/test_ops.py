@@ -66,9 +66,9 @@ def test_attention_and_its_gradient(upstream):
 
 
 def test_an_op_with_no_tuned_rule_runs(upstream):
-    operands = torch.randn(5, 2, 3), torch.randn(2, 3, 4), torch.randn(4)
-    assert not rules_for(torch.ops.aten.conv_tbc.default)[1]
-    assert_matches_eager(lambda *xs: torch.conv_tbc(*xs, 0), *operands, device=upstream)
+    x = torch.randint(-9, 9, (2, 3), dtype=torch.int8)
+    assert not rules_for(torch.ops.aten._int_mm.default)[1]
+    assert_matches_eager(torch._int_mm, x, x.t(), device=upstream)
 
 
 def test_values_stay_on_the_device(upstream):

@@ -63,6 +63,8 @@ class _Importer:
         self.builder, self._call, self._free, self._baked = ModuleBuilder(), call, free, baked
 
     def open_shape(self, role: str, number: int, meta: Meta) -> tuple[int | None, ...]:
+        if role == "result" and 0 in meta.shape:  # It is dropped, and torch-mlir may give it another size.
+            return (None,) * len(meta.shape)
         return tuple(None if (role, number, dim) in self._free else size for dim, size in enumerate(meta.shape))
 
     def _tensor(self, number: int) -> fx.Node:

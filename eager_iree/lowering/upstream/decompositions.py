@@ -72,7 +72,7 @@ def restated(op: Op, given: dict[str, Any]) -> Function | None:
     """The same op on plainer operands, for calls that rest on one of PyTorch's conventions. torch-mlir hangs on
     some of them."""
     first = next(iter(given.values()), None)
-    if op is aten.cat.default and any(not part.numel() for part in first):
+    if op is aten.cat.default and any(not part.numel() for part in given["tensors"]):
         return lambda parts, dim: aten.cat([part for part in parts if part.numel()], dim)
     if isinstance(first, torch.Tensor) and not first.dim() and given.get("dim") not in (None, [], ()):
         # A tensor of no dimensions answers to dimension 0 as if it had one.

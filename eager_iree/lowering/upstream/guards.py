@@ -30,10 +30,10 @@ _POOL_GRADIENTS = {
 
 
 class Bounds(NamedTuple):
-    """Each element of `index` is from `low` up to `high`, or is `ignored`. With `wrap`, the op is safe only once
+    """Each element of `indices` is from `low` up to `high`, or is `ignored`. With `wrap`, the op is safe only once
     `high` has been added to the negative ones. `position` is the tensor's, if the op takes a list of them."""
 
-    index: torch.Tensor
+    indices: torch.Tensor
     low: int
     high: int
     ignored: int | None = None

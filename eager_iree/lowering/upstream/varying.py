@@ -74,7 +74,7 @@ class History:
 
         def vary(site: Site, value: Number) -> Hashable:
             values[site] = value
-            return type(value)
+            return type(value).__name__
 
         def tensor(role: str, number: int, meta: Meta) -> Hashable:
             # Sizes of 0 and 1 change what an op does: a dynamic size would not broadcast.
