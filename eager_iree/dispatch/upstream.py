@@ -27,7 +27,7 @@ from ..core.spec import Number
 from ..core.storage import Meta
 from ..errors import CompileError, EagerIREEError
 from ..lowering import rules
-from ..lowering.call import Call, flatten, substitute
+from ..lowering.call import Call, NumberSlot, flatten, substitute
 from ..lowering.lowered import Outputs
 from ..lowering.metadata import Description
 from ..lowering.upstream import aten as lowering
@@ -192,14 +192,17 @@ class ModulePlan:
         # The operands that a module cannot take where they lie, or may overwrite.
         self._copied = [not lowering.lies_dense(operand.layout.meta) for operand in call.operands]
         self._guard = Guard(call.signature.op, self._results, call.device, dispatch)
-        self._bakes_numbers = False
         self._variants: dict[tuple, KernelPlan] = {}
         self._refusal: _Refusal | None = None
         self._expansion: Expansion | None = None
         given = lowering.named_arguments(call)
+        # The order of a norm chooses the code, and IREE's host code cannot compute with it.
+        self._bakes_numbers = any(type(given.get(name)) is NumberSlot for name in ("ord", "p"))
         declared = [name for name in call.signature.written if given.get(name) is not None]
         if not lowering.is_importable(call.signature.op) or (declared and given.get("training", True)):
             self._refusal = _Refusal(NO_LOWERING)
+        elif not all(meta is None or lowering.lies_dense(meta) for meta in self._results):
+            self._refusal = _Refusal("its result has gaps, which a module cannot give")
 
     def run(self, invocation: Invocation) -> Any:
         signature, device = self._call.signature, self._call.device
