@@ -232,13 +232,13 @@ def full_name(op: Op) -> tuple[str, str]:
 _deterministic, _onednn = torch._C._get_deterministic_algorithms, torch._C._get_mkldnn_enabled
 
 
-def ambient_settings() -> tuple[torch.dtype, bool, bool, bool, bool]:
+def ambient_settings() -> tuple[torch.dtype, bool, bool, bool, bool, bool]:
     """The default dtype; whether algorithms must be deterministic, others only warn, and new memory is filled;
-    and whether oneDNN is on. The public getters are too slow for every op."""
+    whether oneDNN is on; and whether there are several threads. The public getters are too slow for every op."""
     strict = _deterministic()
     warns = strict and torch._C._get_deterministic_algorithms_warn_only()
     fills = strict and torch._C._get_deterministic_fill_uninitialized_memory()
-    return torch.get_default_dtype(), strict, warns, fills, _onednn()
+    return torch.get_default_dtype(), strict, warns, fills, _onednn(), torch.get_num_threads() > 1
 
 
 def intercept_autocast(library: torch.library.Library, op: Op, kernel: Callable[..., Any]) -> None:

@@ -92,7 +92,9 @@ class Ambient(NamedTuple):
     deterministic: bool
     only_warns: bool
     fills_new_memory: bool
+    # PyTorch's choice of a convolution kernel, and so the layout of its result, depends on these two.
     uses_onednn: bool
+    has_threads: bool
 
     @classmethod
     def now(cls) -> Ambient:

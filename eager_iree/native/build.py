@@ -32,7 +32,9 @@ from .interface import Core
 BESIDE_PACKAGE = Path(__file__).parent
 _SOURCES = BESIDE_PACKAGE / "src"
 _NAME = "eager_iree_core"
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-pthread", "-pipe")
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pthread", "-pipe")
+# GCC takes the spare room of a `c10::SmallVector` for uninitialised values.
+_WARNINGS = ("-Wall", "-Wextra", "-Wno-unknown-warning-option", "-Wno-maybe-uninitialized")
 # PyTorch's headers take longer than our code, so the files are compiled as two units, side by side.
 _WITH_PYTHON_BINDINGS = ("module.cpp", "tensor.cpp")
 # The version of the executable-library ABI by which each release of IREE calls its kernels.
@@ -133,7 +135,13 @@ def _exclusively(directory: Path) -> Iterator[None]:
 def _compile(compiler: Sequence[str]) -> bytes:
     """Every file that it makes is in memory and has no name, so a build that is killed leaves nothing."""
     root = Path(torch.__file__).parent
-    flags = [*compiler, *_FLAGS, *_extra_flags(), f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    flags = [
+        *compiler,
+        *_FLAGS,
+        *_WARNINGS,
+        *_extra_flags(),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    ]
     headers = ["-iquote", str(_SOURCES), "-isystem", str(root / "include"), "-isystem", sysconfig.get_path("include")]
     rest = sorted(path.name for path in _SOURCES.glob("*.cpp") if path.name not in _WITH_PYTHON_BINDINGS)
     with contextlib.ExitStack() as stack:

@@ -153,10 +153,18 @@ def _map(value: Any, move: Callable[[torch.Tensor], torch.Tensor], seen: dict[in
     return value
 
 
+def _is_bare(tensor: torch.Tensor) -> bool:
+    """Whether moving it is only a copy. A loop may move each small input and result, so the native core does that."""
+    return internals.is_unobserved() and not tensor.requires_grad and tensor.grad is None
+
+
+def _unwrap_quickly(tensor: DeviceTensor) -> torch.Tensor | None:
+    return native.core.to_host(tensor) if native.core and _is_bare(tensor) and not vars(tensor) else None
+
+
 def _wrap_quickly(tensor: torch.Tensor, device: DeviceLike) -> torch.Tensor | None:
-    """A loop may wrap each small input, so the native core copies those that have nothing else to them."""
     found = resolve(device)
-    if not found.replays or tensor.requires_grad or not internals.is_unobserved() or tensor.grad is not None:
+    if not (found.replays and _is_bare(tensor)):
         return None
     guards.install()
     return None if native.core is None else native.core.from_host(tensor, found)
@@ -180,6 +188,8 @@ def wrap(obj: Any, device: DeviceLike = None) -> Any:
 
 def unwrap(obj: Any) -> Any:
     """The inverse of `wrap`. The result never shares memory with the device."""
+    if type(obj) is DeviceTensor.concrete and (moved := _unwrap_quickly(obj)) is not None:
+        return moved
     return _map(obj, _to_plain, {})
 
 

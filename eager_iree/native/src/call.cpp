@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "program.h"
 #include "tensor.h"
 
 namespace eager_iree {
@@ -27,7 +28,8 @@ int64_t class_of(Number number) {
 // `lowering.call.Ambient`.
 int64_t ambient_settings() {
   const at::Context& context = at::globalContext();
-  int64_t word = static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 4 | context.userEnabledMkldnn();
+  int64_t word = static_cast<int64_t>(c10::get_default_dtype_as_scalartype()) << 5 | context.userEnabledMkldnn();
+  word |= (thread_count() > 1) << 4;
   if (context.deterministicAlgorithms()) {
     word |= 2 | context.deterministicAlgorithmsWarnOnly() << 2 | context.deterministicFillUninitializedMemory() << 3;
   }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "call.h"
@@ -15,11 +16,6 @@ using c10::DispatchKeySet;
 using torch::jit::Stack;
 
 constexpr size_t kMaxPlans = 8192;
-
-// PyTorch turns these off around `__torch_dispatch__`: they have had their turn.
-constexpr DispatchKeySet kAbovePython =
-    DispatchKeySet(DispatchKeySet::FULL) ^
-    (DispatchKeySet(DispatchKeySet::FULL_AFTER, DispatchKey::Python) | DispatchKeySet(DispatchKey::Python));
 
 Table<std::shared_ptr<Plan>>& plans() {
   static auto* table = new Table<std::shared_ptr<Plan>>;
@@ -57,22 +53,30 @@ class Interceptor : public c10::OperatorKernel {
   Call scan(std::span<const c10::IValue> arguments) const { return Call(this, parameters_, arguments); }
   const c10::OperatorName& name() const { return name_; }
 
+  // Runs the call if it has a plan, or is a read.
+  bool repeat_plan(Stack& stack) const {
+    HoldGil gil;
+    const Call call = scan(std::span(stack).last(parameters_.size()));
+    return call.is_known() && repeat_known(stack, call);
+  }
+
  private:
   bool repeat(const c10::OperatorHandle& op, Stack& stack, Miss& miss) const {
     const auto arguments = std::span(stack).last(parameters_.size());
-    c10::impl::ExcludeDispatchKeyGuard below(kAbovePython);
     HoldGil gil;
     if (route_ == Route::kView) return view(op, stack, arguments[0]);
     const Call call = scan(arguments);
     if (!call.is_known()) return false;
-    if (route_ == Route::kRead) return read(stack, *call.operands[0].tensor);
-    if (route_ != Route::kPlanned) return expand(op, stack, call);
-    if (const std::shared_ptr<Plan>* found = plans().find(call.key)) {
-      const std::shared_ptr<Plan> plan = *found;
-      return plan->run(call, stack, arguments.size());
-    }
+    if (route_ != Route::kPlanned && route_ != Route::kRead) return expand(op, stack, call);
+    if (repeat_known(stack, call)) return true;
     miss.arguments.assign(arguments.begin(), arguments.end());
     return false;
+  }
+
+  bool repeat_known(Stack& stack, const Call& call) const {
+    if (route_ == Route::kRead) return read(stack, *call.operands[0].tensor);
+    const std::shared_ptr<Plan>* found = plans().find(call.key);
+    return found && std::shared_ptr(*found)->run(call, stack, parameters_.size());
   }
 
   // PyTorch's own kernel works the view out. It touches no memory.
@@ -82,7 +86,7 @@ class Interceptor : public c10::OperatorKernel {
     refresh_size(*source.unsafeToTensorImpl(), storage);
     count_op();
     {
-      c10::impl::ExcludeDispatchKeyGuard plain(c10::python_ks);
+      c10::impl::ExcludeDispatchKeyGuard plain(kAbovePython | c10::python_ks);
       op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &stack);
     }
     c10::IValue& result = stack.back();
@@ -122,6 +126,7 @@ class Interceptor : public c10::OperatorKernel {
   }
 
   bool expand(const c10::OperatorHandle& op, Stack& stack, const Call& call) const {
+    c10::impl::ExcludeDispatchKeyGuard below(kAbovePython);
     if (route_ != Route::kExplicit) {
       count_op();
       c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
@@ -152,16 +157,72 @@ class Interceptor : public c10::OperatorKernel {
   c10::SafeKernelFunction to_python_;
 };
 
+// A tensor with the Python key first meets a boxed kernel, above autograd. From there, a call that autograd would only
+// pass on goes straight to its plan, and so is boxed once rather than twice.
+class AutogradBypass : public c10::OperatorKernel {
+ public:
+  AutogradBypass(const c10::OperatorHandle& op, const Interceptor& interceptor)
+      : interceptor_(interceptor), usual_(op.getComputedKernelForDispatchKey(DispatchKey::PythonTLSSnapshot)) {}
+
+  // Whether all that autograd does for such a call is to raise the version of what it writes and returns.
+  static bool suits(const c10::OperatorHandle& op) {
+    const c10::FunctionSchema& schema = op.schema();
+    const size_t written = std::ranges::count_if(schema.arguments(), [](const c10::Argument& argument) {
+      return argument.alias_info() && argument.alias_info()->isWrite();
+    });
+    auto has = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
+    return (!written || written == schema.returns().size()) && !has(DispatchKey::CompositeImplicitAutograd) &&
+           !has(DispatchKey::AutogradCPU) && !has(DispatchKey::PythonTLSSnapshot);
+  }
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    constexpr DispatchKeySet kIdle({DispatchKey::CPU, DispatchKey::BackendSelect, DispatchKey::Python,
+                                    DispatchKey::ADInplaceOrView, DispatchKey::AutogradCPU,
+                                    DispatchKey::PythonTLSSnapshot});
+    const c10::FunctionSchema& schema = op.schema();
+    const bool is_idle = (keys | kIdle) == kIdle && keys.has(DispatchKey::Python) &&
+                         !c10::impl::TorchDispatchModeTLS::stack_len() &&
+                         std::ranges::none_of(std::span(*stack).last(schema.arguments().size()), is_differentiated);
+    if (!is_idle || !interceptor_.repeat_plan(*stack)) return usual_.callBoxed(op, keys, stack);
+    if (!keys.has(DispatchKey::ADInplaceOrView) || schema.returns().empty() || !schema.returns()[0].alias_info())
+      return;
+    for (const c10::IValue& written : std::span(*stack).last(schema.returns().size())) {
+      written.unsafeToTensorImpl()->bump_version();
+    }
+  }
+
+ private:
+  static bool is_differentiated(const c10::IValue& value) {
+    if (value.isTensorList() || value.isOptionalTensorList())
+      return std::ranges::any_of(value.toListRef(), is_differentiated);
+    if (!value.isTensor() || !value.unsafeToTensorImpl()->autograd_meta()) return false;
+    const at::Tensor& tensor = value.toTensor();
+    return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(/*level=*/0).defined();
+  }
+
+  const Interceptor& interceptor_;
+  c10::SafeKernelFunction usual_;
+};
+
+template <class Kernel>
+void register_for_good(const c10::OperatorHandle& op, DispatchKey key, std::unique_ptr<Kernel> kernel) {
+  static auto* registrations = new std::vector<c10::RegistrationHandleRAII>;
+  registrations->push_back(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt, nullptr,
+      "registered by eager_iree"));
+}
+
 }  // namespace
 
 void intercept(const std::string& name, const std::string& overload, Route route, const std::vector<bool>& dynamic) {
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  const c10::OperatorHandle op = dispatcher.findSchemaOrThrow(name.c_str(), overload.c_str());
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   if (op.hasKernelForDispatchKey(DispatchKey::Python)) return;
-  auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>(op, route, dynamic));
-  static auto* registrations = new std::vector<c10::RegistrationHandleRAII>;
-  registrations->push_back(dispatcher.registerImpl(op.operator_name(), DispatchKey::Python, std::move(kernel),
-                                                   std::nullopt, nullptr, "registered by eager_iree"));
+  auto interceptor = std::make_unique<Interceptor>(op, route, dynamic);
+  const Interceptor& registered = *interceptor;
+  register_for_good(op, DispatchKey::Python, std::move(interceptor));
+  if ((route == Route::kPlanned || route == Route::kRead) && AutogradBypass::suits(op)) {
+    register_for_good(op, DispatchKey::PythonTLSSnapshot, std::make_unique<AutogradBypass>(op, registered));
+  }
 }
 
 void teach(const std::string& name, const std::string& overload, const std::vector<py::object>& storages, Plan plan) {

@@ -70,6 +70,7 @@ void connect(py::object storage, py::object counters, py::object settings_type, 
       .profiler_flag = profiler[py::int_(1)],
   };
   open_region().configure(path_type);
+  speed_up_attributes(tensor_type.ptr());
   for (py::handle boundary : boundaries) {
     // In two parts, since a double cannot hold the limits of the 64-bit integers.
     const py::float_ near(py::reinterpret_borrow<py::object>(boundary));

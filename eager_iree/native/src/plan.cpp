@@ -30,6 +30,8 @@ void start_in_python(Plan& plan, const Job& job) {
   for (const py::object& storage : job.storages) storages.append(storage);
   py::tuple values(job.values.size());
   for (size_t i = 0; i < job.values.size(); ++i) values[i] = job.values[i].to_python();
+  // As around `__torch_dispatch__`.
+  c10::impl::ExcludeDispatchKeyGuard below(kAbovePython);
   py::object program = plan.python_plan.attr("start")(storages, values);
   if (!program.is_none()) plan.program = program.cast<std::shared_ptr<Program>>();
 }

@@ -12,7 +12,6 @@ namespace eager_iree {
 namespace {
 
 constexpr size_t kCacheLine = 64, kPage = 4096, kHugePages = 4 << 20, kImpossible = size_t{1} << 60;
-const char* const kCapsuleName = "eager_iree.block";
 
 // Rounds up to one of eight sizes per power of two.
 size_t size_class(size_t nbytes) {
@@ -28,7 +27,7 @@ void release_capsule(PyObject* capsule) {
   delete block;
 }
 
-py::object capsule_of(Block* block) { return owned(PyCapsule_New(block, kCapsuleName, release_capsule)); }
+py::object capsule_of(Block* block) { return owned(PyCapsule_New(block, nullptr, release_capsule)); }
 
 void destroy(Block* block) {
   ring().help_until(block->last_use);
@@ -39,8 +38,8 @@ void destroy(Block* block) {
 }  // namespace
 
 Block* block_in(PyObject* capsule) {
-  if (!PyCapsule_CheckExact(capsule) || PyCapsule_GetName(capsule) != kCapsuleName) return nullptr;
-  return static_cast<Block*>(PyCapsule_GetPointer(capsule, kCapsuleName));
+  if (!PyCapsule_CheckExact(capsule) || PyCapsule_GetDestructor(capsule) != release_capsule) return nullptr;
+  return static_cast<Block*>(PyCapsule_GetPointer(capsule, nullptr));
 }
 
 py::object foreign_block(uintptr_t address, py::object owner) {

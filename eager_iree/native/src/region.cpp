@@ -29,6 +29,14 @@ OpenRegion::Node::Node(py::object of_path)
       inputs(path.attr("inputs").cast<std::vector<uint32_t>>()),
       made(py::list(path.attr("made")).cast<std::vector<uint32_t>>()) {}
 
+const std::shared_ptr<OpenRegion::Node>* OpenRegion::Node::next(const Key& step) {
+  if (!last_next || !std::ranges::equal(step, last_step)) {
+    last_next = following.find(step);
+    last_step.assign(step.begin(), step.end());
+  }
+  return last_next;
+}
+
 void OpenRegion::configure(py::object path_type) {
   path_type_ = std::move(path_type);
   root_ = std::make_shared<Node>(path_type_.attr("root"));
@@ -57,7 +65,7 @@ Key OpenRegion::step_of(const Job& job) const {
 OpenRegion::Verdict OpenRegion::add(const Job& job) {
   if (handed_over_ || (node_ && job.origin != origin_)) return Verdict::kStartsAnother;
   const Key step = step_of(job);
-  const std::shared_ptr<Node>* next = (node_ ? node_ : root_)->following.find(step);
+  const std::shared_ptr<Node>* next = (node_ ? node_ : root_)->next(step);
   if (!next) return Verdict::kUnknown;
   if (!*next) return Verdict::kStartsAnother;
   for (size_t i = 0; i < job.storages.size(); ++i) {

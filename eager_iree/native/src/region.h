@@ -60,6 +60,11 @@ class OpenRegion {
     // Null where the op starts another region.
     Table<std::shared_ptr<Node>> following;
     Table<Replay> replays;
+    // The step that was taken last, which a loop takes again. It spares the table's misses in the processor's cache.
+    c10::SmallVector<int64_t, 8> last_step;
+    const std::shared_ptr<Node>* last_next = nullptr;
+
+    const std::shared_ptr<Node>* next(const Key& step);
   };
 
   Key step_of(const Job& job) const;

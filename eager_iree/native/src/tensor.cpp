@@ -4,6 +4,8 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <cstring>
+
 namespace eager_iree {
 namespace {
 
@@ -81,6 +83,15 @@ at::Tensor adopt_view(const c10::TensorImpl& view) {
 void refresh_size(const c10::TensorImpl& tensor, PyObject* storage) {
   const size_t bytes = span_bytes(tensor), reach = bytes ? tensor.storage_offset() * tensor.itemsize() + bytes : 0;
   tensor.unsafe_storage().unsafeGetStorageImpl()->set_nbytes(std::max(size_of(storage), reach));
+}
+
+void speed_up_attributes(PyObject* tensor_type) {
+  reinterpret_cast<PyTypeObject*>(tensor_type)->tp_getattr = [](PyObject* tensor, char* name) {
+    static PyObject* usual = PyUnicode_InternFromString("__torch_function__");
+    if (!std::strcmp(name, "__torch_function__")) return PyObject_GetAttr(tensor, usual);
+    const auto text = py::reinterpret_steal<py::object>(PyUnicode_FromString(name));
+    return text ? PyObject_GetAttr(tensor, text.ptr()) : nullptr;
+  };
 }
 
 bool is_plain(const c10::TensorImpl& tensor) {

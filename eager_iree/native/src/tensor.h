@@ -17,6 +17,12 @@ class Tensor;
 
 namespace eager_iree {
 
+// PyTorch turns these off around `__torch_dispatch__`: they have had their turn.
+constexpr c10::DispatchKeySet kAbovePython =
+    c10::DispatchKeySet(c10::DispatchKeySet::FULL) ^
+    (c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python) |
+     c10::DispatchKeySet(c10::DispatchKey::Python));
+
 struct Layout {
   std::vector<int64_t> sizes, strides;
   c10::ScalarType dtype;
@@ -34,6 +40,9 @@ at::Tensor make_tensor(PyObject* storage, c10::IntArrayRef sizes, c10::IntArrayR
 at::Tensor adopt_view(const c10::TensorImpl& view);
 // Tells PyTorch's storage how large ours has become, for the checks of its view kernels.
 void refresh_size(const c10::TensorImpl& tensor, PyObject* storage);
+
+// PyTorch asks each argument of a subclass for `__torch_function__`, and would make that string anew each time.
+void speed_up_attributes(PyObject* tensor_type);
 
 // Whether it is a strided CPU tensor whose values are simply what its memory holds.
 bool is_plain(const c10::TensorImpl& tensor);
