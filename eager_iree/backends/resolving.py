@@ -19,9 +19,15 @@ def resolve(device: DeviceLike) -> Device:
     """A backend always gives the same device, and so does a name while `EAGER_IREE_LOWERING` stays as it is."""
     name = config.default_device() if device is None else device
     if type(name) is not str:
-        return _resolve(name)
+        return _device_of(name) or _resolve(name)
     key = name, config.default_lowering(), IREE_DEVICE_MAP.get(name.partition(":")[0])
     return _by_name.get(key) or _by_name.setdefault(key, _resolve(name))
+
+
+def _device_of(backend: object) -> Device | None:
+    """It is kept on the backend, so that both are freed together. A copy of a backend must not share it."""
+    found: Device | None = getattr(backend, "_core_device", None)
+    return found if found is not None and found.backend is backend else None
 
 
 @interrupts.held
@@ -29,9 +35,8 @@ def _resolve(device: DeviceLike) -> Device:
     native.load()
     with locks.core:
         backend = device if isinstance(device, TorchMLIREagerBackend) else _named(device)
-        # On the backend, so that both are freed together. A copy of a backend must not share it.
-        found: Device | None = vars(backend).get("_core_device")
-        if found is None or found.backend is not backend:
+        found = _device_of(backend)
+        if found is None:
             found = IreeDevice(backend) if isinstance(backend, EagerModeIREELinalgOnTensorsBackend) else None
             found = vars(backend)["_core_device"] = found or AdaptedDevice(backend)
         return found
