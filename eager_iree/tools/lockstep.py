@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import ops
 from ..compat import torch as internals
 from ..compat.torch import Op
 from ..config import log, options, settings
@@ -26,16 +25,10 @@ from ..runtime import observe
 from ..tensor.enable import OpCall, suspended, watch
 from .comparison import Tolerances
 from .regions import RegionSnapshot
-from .snapshot import Finding, Replay, Snapshot, can_repeat, on_host, uncounted
+from .snapshot import Finding, Replay, Snapshot, can_repeat, computes, on_host, uncounted
 from .source_lines import user_line
 
 _MAX_ORIGINS = 1 << 16
-_NO_VALUES = frozenset(
-    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided set_ resize_ resize_as_ "
-    "_local_scalar_dense _assert_async is_set_to is_same_size is_pinned".split()
-)
-# These read their forward op's scratch space, and PyTorch's kernels crash on any but their own.
-_READ_SCRATCH = frozenset(("mkldnn_rnn_layer_backward",))
 _EVIDENCE = {
     "torch-mlir": "its linalg is wrong on the reference backend too",
     "IREE": "the same linalg is right on the reference backend",
@@ -90,14 +83,6 @@ class Report:
         for first, *rest in places.values():
             lines.append(f"  {first}" + (f"\n    and {len(rest):,} more calls from there" if rest else ""))
         return "\n".join(lines)
-
-
-@functools.cache
-def _computes(op: Op) -> bool:
-    name = internals.base_name(op)
-    skipped = name in _NO_VALUES | _READ_SCRATCH | ops.RANDOM | ops.VIEWS or torch.Tag.inplace_view in op.tags
-    # Another library's op runs in PyTorch, and may not be safe to run twice.
-    return op.namespace in ("aten", "prims") and not (skipped or op.is_view)
 
 
 def _fusing_plan(call: OpCall) -> KernelPlan | None:
@@ -155,7 +140,7 @@ class _Checker:
     def watch_op(self, call: OpCall, run: Callable[[], Any]) -> Any:
         self._note_origin()
         self.check_regions()
-        if not _computes(call.op) or not all(map(can_repeat, flatten((call.args, call.kwargs)))):
+        if not computes(call.op) or not all(map(can_repeat, flatten((call.args, call.kwargs)))):
             return run()
         if (plan := _fusing_plan(call)) is not None:
             self._deferred.append((plan, self._place()))
@@ -199,10 +184,12 @@ class _Checker:
     def _watch_region(self, region: Region, run: Callable[[], Any]) -> Any:
         """The queue is running, so nothing can be run again yet."""
         places = []
-        for plan in region.path.plans:
+        for plan in (plan for plan in region.path.plans if computes(plan.call.signature.op)):
             while self._deferred and self._deferred[0][0] is not plan:
                 self._deferred.popleft()
             places.append(self._deferred.popleft()[1] if self._deferred else self._place())
+        if not places:
+            return run()
         with internals.unobserved():
             before = RegionSnapshot(region)
         pieces = run()
@@ -225,6 +212,8 @@ class _Checker:
 
     def _check_op_by_op(self, region: RegionSnapshot, places: Iterator[_Place]) -> None:
         def run(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+            if not computes(op):
+                return dispatch(op, args, kwargs, region.device)
             call, place = OpCall(op, args, kwargs, region.device), next(places)
             return self._check_op(Snapshot(call), call, lambda: dispatch(*call), lambda: place)[0]
 

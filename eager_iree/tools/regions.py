@@ -12,7 +12,7 @@ from ..dispatch.dispatcher import dispatch
 from ..dispatch.fusion import Region
 from ..dispatch.transfer import read_bytes
 from ..lowering.call import Call, flatten, substitute
-from .snapshot import Replay, widened
+from .snapshot import Replay, computes, widened
 
 RunOp = Callable[[Op, tuple, dict[str, Any]], Any]
 
@@ -53,6 +53,8 @@ class RegionSnapshot(Replay):
                 _Place(self._slot(storage), layout, 0) for storage, layout in zip(storages[count:], plan.layouts)
             ]
             self._members.append(_Member(call, operands, values[count:], results))
+            if not computes(call.signature.op):  # Its results are blank, until an op writes them.
+                continue
             unused = unused.difference(storages[:count]) | (set(storages[count:]) - stored)
             written = [(storages[i], operands[i]) for i in plan.lowered.outputs.targets]
             for storage, place in [*written, *zip(storages[count:], results)]:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import ops
 from ..compat import torch as internals
+from ..compat.torch import Op
 from ..config import options
 from ..core.device import Device
 from ..core.storage import Layout, Storage
@@ -25,9 +27,24 @@ from .comparison import Difference, Tolerances, compare
 
 _NEIGHBOURS = 6
 _REJECTIONS = (RuntimeError, IndexError, ValueError)
+_NO_VALUES = frozenset(
+    "empty empty_like empty_strided empty_permuted new_empty new_empty_strided set_ resize_ resize_as_ "
+    "_local_scalar_dense _assert_async is_set_to is_same_size is_pinned".split()
+)
+# These read their forward op's scratch space, and PyTorch's kernels crash on any but their own.
+_READ_SCRATCH = frozenset(("mkldnn_rnn_layer_backward",))
 # How many leading results are specified. The rest are scratch space, or indices that ties leave open.
 _SPECIFIED = dict.fromkeys("topk kthvalue median nanmedian mode _embedding_bag _embedding_bag_forward_only".split(), 1)
 _SPECIFIED |= {"mkldnn_rnn_layer": 3, "_ctc_loss": 1}
+
+
+@functools.cache
+def computes(op: Op) -> bool:
+    """Whether the op gives values that PyTorch would give again."""
+    name = internals.base_name(op)
+    skipped = name in _NO_VALUES | _READ_SCRATCH | ops.RANDOM | ops.VIEWS or torch.Tag.inplace_view in op.tags
+    # Another library's op runs in PyTorch, and may not be safe to run twice.
+    return op.namespace in ("aten", "prims") and not (skipped or op.is_view)
 
 
 def can_repeat(value: Any) -> bool:
