@@ -10,7 +10,7 @@ from ..backends.numpy_backend import NumpyBackend
 from .cases import ENTRIES, applies
 from .compare import difference, snapshot
 from .expected import REASONS, surprise
-from .judge import FORMS, judge
+from .judge import FORMS, device_for, judge
 
 
 def every(step, start, column):
@@ -56,6 +56,13 @@ def test_results_from_the_host_are_a_surprise(monkeypatch):
     monkeypatch.setattr(ENTRIES["neg"], "op", negate_on_host)
     verdict = judge(["neg"], "float32", 2, (), backend)["neg"]
     assert verdict[0] == "host" and surprise("neg", "float32", *verdict)
+
+
+def test_the_upstream_column_tells_causes_apart():
+    expected = {"softmax": "iree", "cholesky": "fallback", "log10": "uncompiled", "nn.functional.softshrink": "wrong"}
+    verdicts = judge([*expected, "signbit"], "upstream", 2, (), device_for("upstream", "cpu"))
+    assert {name: verdicts[name][0] for name in expected} == expected
+    assert verdicts["signbit"] == ("iree", "decomposed: aten.signbit.default")
 
 
 def test_table_names_only_entries():
