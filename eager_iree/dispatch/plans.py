@@ -1,5 +1,6 @@
 """The way of an op that computes: look up the plan for its call, and run that."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -7,12 +8,13 @@ from .. import interrupts, locks
 from ..backends.replaying import native_program
 from ..compat import torch as internals
 from ..config import settings
+from ..core import strides as st
 from ..core.device import Device, Loans, Runner
 from ..core.spec import Number
 from ..core.storage import Layout, Meta, Storage
 from ..lowering import rules
 from ..lowering.call import Call, Signature, substitute
-from ..lowering.lowered import Lowered
+from ..lowering.lowered import Lowered, Outputs
 from ..lowering.metadata import Description, describe
 from ..native.interface import NativeProgram
 from ..ops.registry import Unsupported, bind
@@ -139,6 +141,7 @@ class Planner:
     def __init__(self, dispatch: Dispatch) -> None:
         self._dispatch = dispatch
         self.plans: dict[tuple, Plan] = {}
+        self._lowered: weakref.WeakValueDictionary[tuple, KernelPlan] = weakref.WeakValueDictionary()
 
     def run(self, signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None) -> Any:
         try:
@@ -157,6 +160,7 @@ class Planner:
 
     def forget(self) -> None:
         self.plans.clear()
+        self._lowered.clear()
         teaching.forget_plans()
 
     def plan_for(self, invocation: Invocation) -> Plan:
@@ -209,9 +213,24 @@ class Planner:
                 return upstream.plan(call, description, self._dispatch)
             if call.rule.composite:
                 return CompositePlan(call, description, self._dispatch)
-            return KernelPlan(rules.lower(call, description), description)
+            return self._lower(call, description, invocation)
         except Unsupported as reason:
             return FallbackPlan(str(reason))
+
+    def _lower(self, call: Call, description: Description, invocation: Invocation) -> KernelPlan:
+        """The stride of a dimension of size one can change only the results' strides. Calls that differ in nothing else
+        share a plan, as `tokens[:, -1]` does while one sequence grows."""
+        key = (call.rule, *map(_significant, invocation.key), *Outputs.of(call, description).results)
+        plan = self._lowered.get(key)
+        if plan is None:
+            plan = self._lowered[key] = KernelPlan(rules.lower(call, description), description)
+        return plan
+
+
+def _significant(part: object) -> object:
+    if type(part) is not Layout or 1 not in part.shape:
+        return part
+    return part.device, part.shape, st.significant(part.shape, part.strides), part.dtype, part.lazy
 
 
 def fall_back(

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import eager_iree
 from eager_iree import native, options, synchronize, unwrap, wrap
 from eager_iree.lowering.numbers import BOUNDARIES
+from eager_iree.runtime import observe
 from tests.conformance.cases import ENTRIES, applies
 from tests.support import ROOT
 
@@ -173,3 +174,18 @@ def test_a_dead_value_of_a_repeated_region_is_not_allocated():
 def test_opinfo_entries_repeat_themselves(start):
     names = [name for name, entry in ENTRIES.items() if applies(entry, "float32")][start::51]
     assert differences(names, "float32") == []
+
+
+def test_calls_that_differ_in_strides_of_size_one_share_a_program_and_keep_eagers_strides(fuse):
+    def last_token(tokens):
+        return tokens[:, -1:] + 1, tokens[:, -1:].clone(), tokens[:, -3:] * 2
+
+    programs = set()
+    for length in range(4, 12):
+        tokens, runs = torch.arange(length)[None], []
+        for got, want in zip(last_token(wrap(tokens)), last_token(tokens)):
+            assert (got.tolist(), got.stride()) == (want.tolist(), want.stride())
+        with observe.listening(runs.append):
+            assert (wrap(tokens)[:, -1] + 1).item() == length
+        programs |= {run.runner for run in runs}
+    assert len(programs) == 1
