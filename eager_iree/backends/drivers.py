@@ -37,6 +37,10 @@ def open_driver(name: str) -> "Driver":
         return _drivers[key]
 
 
+def has_open_gpu() -> bool:
+    return any(driver in _GPU_DRIVERS for driver, _ in list(_drivers))
+
+
 def synchronize_drivers() -> None:
     for device in list(_drivers.values()):
         device.synchronize()

@@ -248,3 +248,116 @@ def intercept_autocast(library: torch.library.Library, op: Op, kernel: Callable[
         return kernel(lambda: op.redispatch(keys.remove(_Key.AutocastCPU), *args, **kwargs), *args, **kwargs)
 
     library.impl(op, intercept, "AutocastCPU", with_keyset=True)
+
+
+# A tensor's storage as C++ sees it, whatever its class says.
+own_storage = torch._C.TensorBase.untyped_storage
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_any_functions = torch._C.DisableTorchFunction
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """PyTorch swaps only storages of one size, or with an empty one."""
+    spare = torch.UntypedStorage(0)
+    for a, b in ((first, spare), (first, second), (second, spare)):
+        a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+
+
+def is_tracing_ops() -> bool:
+    """True while a tracer records ops, or runs them on fake tensors. Its modes come after all others."""
+    keys = torch._C._TorchDispatchModeKey
+    return is_faking() or torch._C._get_dispatch_mode(keys.PROXY) is not None
+
+
+@contextlib.contextmanager
+def without_modes(kind: type) -> Iterator[None]:
+    """Takes the dispatch modes and function modes of one class off their stacks."""
+    C = torch._C
+    stacks = (
+        (C._len_torch_dispatch_stack, lambda: C._pop_torch_dispatch_stack(None), C._push_on_torch_dispatch_stack),
+        (C._len_torch_function_stack, C._pop_torch_function_stack, C._push_on_torch_function_stack),
+    )
+
+    def refill(stack: Any, choose: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        length, pop, push = stack
+        found = [pop() for _ in range(length())][::-1]
+        for mode in choose(found):
+            push(mode)
+        return found
+
+    with contextlib.ExitStack() as undo:
+        for stack in stacks:
+            before = refill(stack, lambda modes: [mode for mode in modes if not isinstance(mode, kind)])
+            undo.callback(refill, stack, lambda _, before=before: before)
+        yield
+
+
+def beneath_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """What `torch.func` has wrapped. A batch stays as it is, since it has no one value."""
+    functorch = torch._C._functorch
+    while _transforms() and functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        if functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """How a tensor of a subclass comes to be an instance of `Parameter`."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def has_parts(tensor: torch.Tensor) -> bool:
+    return torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor)
+
+
+def parts_of(tensor: Any) -> dict[str, torch.Tensor]:
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def with_parts(tensor: Any, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names} | parts
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def is_seen_elsewhere(memory: torch.UntypedStorage) -> bool:
+    """Whether writes reach another process or a file. `is_shared` is true of a file's private mapping too."""
+    try:
+        return memory.is_shared() and (memory._get_filename() is not None or memory._get_shared_fd() >= 0)
+    except RuntimeError:  # It is shared by name, and has no descriptor.
+        return True
+
+
+def is_held_only_by_python(tensor: torch.Tensor) -> bool:
+    """False if a view, a graph or other C++ code refers to it."""
+    return tensor._use_count() == 1
+
+
+def exchange(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each object becomes the other tensor. Unlike `swap_tensors`, it does not mind weak references."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+
+
+def tensor_text(values: torch.Tensor, name: str, original: torch.Tensor, contents: str | None) -> str:
+    """What PyTorch would print for a tensor of the class `name`, with these values and `original`'s history."""
+    from torch._tensor_str import _add_suffixes
+
+    shown = values if name == "tensor" else torch._C.TensorBase.as_subclass(values, _class_named(name))
+    text = torch.Tensor.__repr__(shown, tensor_contents=contents)
+    if original.grad_fn is not None:
+        node = type(original.grad_fn).__name__
+        suffix = f"grad_fn=<{original.grad_fn.name().rpartition('::')[2] if node == 'CppFunction' else node}>"
+    elif original.requires_grad:
+        suffix = "requires_grad=True"
+    else:
+        return text
+    return _add_suffixes(text[:-1], [suffix], len(name) + 1, force_newline=False)
+
+
+@functools.cache
+def _class_named(name: str) -> type[torch.Tensor]:
+    return type(name, (torch.Tensor,), {"__torch_function__": no_torch_function})

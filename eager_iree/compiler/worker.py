@@ -8,6 +8,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -69,7 +70,8 @@ class Failure(Exception):
                 reproducer = tempfile.mkdtemp(prefix="eager_iree-")
                 Path(reproducer, "input.mlir").write_text(self.stage.source)
                 script = Path(reproducer, "reproduce.sh")
-                script.write_text(f'#!/bin/sh\ncd "$(dirname "$0")" && {self.stage.command}\n')
+                tools = f'PATH="$PATH":{shlex.quote(sysconfig.get_path("scripts"))}'
+                script.write_text(f'#!/bin/sh\n{tools}\ncd "$(dirname "$0")" && {self.stage.command}\n')
                 message += f"\nThe IR is in {reproducer}/input.mlir. To reproduce: sh {shlex.quote(str(script))}"
                 message += f"\nwhich runs: {self.stage.command}"
         return CompileError(message, self.stage.name, reproducer, self.transient)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn
 
@@ -31,7 +30,7 @@ class Storage:
     """Flat device memory. `data` is its array, or None while the op that fills it waits in the queue.
 
     Every write raises `version`. It is None once the address has been given out, since writes then go unseen.
-    `exported` is PyTorch's object for it, by which `torch.save` knows the tensors that share it.
+    `exported` is its `dispatch.sharing.Share`, while the host may see its bytes.
 
     The native core makes these too, and uses their slots directly. It knows the memory only as a `block` of its
     pool, for which `array_over` makes an array when Python first wants one; and it finds a tensor's `device` here.
@@ -47,7 +46,7 @@ class Storage:
         self.nbytes = nbytes
         self.data = data
         self.version: int | None = 0
-        self.exported: weakref.ref[torch.UntypedStorage] | None = None
+        self.exported: Any = None
 
     @property
     def data(self) -> Array:

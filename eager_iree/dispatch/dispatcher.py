@@ -13,7 +13,7 @@ from ..core.device import Device
 from ..counters import counters
 from ..lowering.call import Signature
 from ..native.interface import Route
-from . import draws, teaching, views
+from . import draws, sharing, teaching, views
 from .describing import describe_call
 from .expansions import CORRECTED
 from .plans import Planner
@@ -34,6 +34,8 @@ def dispatch(op: Op, args: Sequence[Any], kwargs: dict[str, Any], device: Device
     """Runs one op. `device` is where it runs if none of its tensors says."""
     signature, handler = _routes.get(id(op)) or _route(op)
     counters.ops += 1
+    if device is None and sharing.active:
+        return sharing.in_step(lambda: handler(signature, args, kwargs, None), signature, args, kwargs)
     return handler(signature, args, kwargs, device)
 
 

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 def _connect(core: Core) -> None:
     def view(tensor: torch.Tensor) -> View:
-        storage = core.storage_of(tensor)
+        # While an exporter reads the tensor's memory, the link to our storage is in the storage object.
+        storage = core.storage_of(tensor) or vars(internals.own_storage(tensor))["device_storage"][0]
         return View(storage, Layout.like(storage.device, tensor), int(tensor.storage_offset()))
 
     watched = queue.backlog, observe.timers, observe.listeners, internals.PROFILER_FLAG

@@ -34,6 +34,10 @@ def read_bytes(device: Device, storage: Storage, start: int, stop: int) -> torch
     """A uint8 tensor that owns a copy of this range of a storage."""
     if stop <= start:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
+    if (share := storage.exported) is not None:
+        share.check(stop)
+        if share.is_copy(storage):
+            return torch.from_numpy(share.memory[start:stop]).clone()
     return device.download(usable(storage.data), start, stop)
 
 
@@ -41,6 +45,8 @@ def write_bytes(device: Device, storage: Storage, start: int, data: torch.Tensor
     if len(data):
         note_write(storage)
         storage.data = device.overwrite(usable(storage.data), start, data)
+        if (share := storage.exported) is not None and share.is_copy(storage):
+            share.memory[start : start + len(data)] = data.numpy()
 
 
 def view_bytes(data: torch.Tensor, layout: Layout, start: int = 0) -> torch.Tensor:

@@ -5,8 +5,6 @@ They share one state per thread rather than each being a mode, so that they nest
 
 import contextlib
 import functools
-import os
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +21,7 @@ from ..dispatch.reading import from_host, to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..lowering.call import flatten
 from . import guards
+from .state import Mode, setting, state
 
 _aten = torch.ops.aten
 # `Module.to` asks the second whether it may use the first.
@@ -43,27 +42,19 @@ class OpCall(NamedTuple):
 Watcher = Callable[[OpCall, Callable[[], Any]], Any]
 
 
-class _State(threading.local):
-    device: Device | None = None
-    watchers: tuple[Watcher, ...] = ()
-    busy = False
-    # The PyTorch function that the program called.
-    function: Any = None
+@functools.cache
+def _generator_state_shape() -> torch.Size:
+    return torch.Generator().get_state().shape
 
 
-_state = _State()
-# A forked child, such as a DataLoader's worker, inherits PyTorch's modes; its work belongs on the host.
-os.register_at_fork(after_in_child=lambda: vars(_state).clear())
+def is_generator_state(tensor: torch.Tensor) -> bool:
+    """`Generator.set_state` reads its argument's memory, and cannot be guarded."""
+    return tensor.dtype is torch.uint8 and not tensor.is_nested and tensor.shape == _generator_state_shape()
 
 
-@contextlib.contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    before = getattr(_state, name)
-    setattr(_state, name, value)
-    try:
-        yield
-    finally:
-        setattr(_state, name, before)
+def shares_an_array(memory: torch.UntypedStorage) -> bool:
+    """Whether `from_numpy` made it, under `enable`."""
+    return "shares_an_array" in vars(memory)
 
 
 def _stays_on_host(op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> bool:
@@ -71,28 +62,33 @@ def _stays_on_host(op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[to
     device = kwargs.get("device")
     if (device is not None and device.type != "cpu") or not all(tensor.is_cpu for tensor in tensors):
         return True
-    if op is _MAKES_EMPTY[0] and _state.function not in (None, torch.empty) and len(args[0]) == 1:
+    if op is _MAKES_EMPTY[0] and state.function not in (None, torch.empty) and len(args[0]) == 1:
         return True  # C++ code turns a list of numbers into a tensor by writing to this one's address.
     if op in _MAKES_EMPTY:
         # `torch.load`, unpickling and `deepcopy` make such a tensor, and then point it at a host storage.
         return list(args[-1]) == ([] if tensors else [0])
+    if tensors and all(map(is_generator_state, tensors)):
+        return True
     if op is _aten.lift_fresh.default:
         # `from_numpy` promises to share the array's memory, and its storage cannot be resized.
-        return not (is_strided_cpu(args[0]) and args[0].numel() and args[0].untyped_storage().resizable())
+        if is_strided_cpu(args[0]) and not args[0].untyped_storage().resizable():
+            vars(args[0].untyped_storage())["shares_an_array"] = True
+            return True
+        return not (is_strided_cpu(args[0]) and args[0].numel())
     if not tensors:
-        return op.namespace != "aten"
+        return op.namespace != "aten" or op is _aten._efficientzerotensor.default
     return op.is_view or op is _aten._local_scalar_dense.default
 
 
-class _Ops(internals.TorchDispatchMode):
+class _Ops(Mode, internals.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Otherwise the first op imports Dynamo.
 
     @interrupts.held
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, state = kwargs or {}, _state
-        if state.busy or not (state.device or state.watchers) or internals.is_faking():
+        kwargs = kwargs or {}
+        if state.busy or not (state.device or state.watchers) or internals.is_tracing_ops():
             return op(*args, **kwargs)
         if any(map(_has_own_dispatch, types)):
             return NotImplemented  # The subclass goes first, and its own ops come here.
@@ -136,18 +132,18 @@ def _expansion(op: Op) -> Callable[..., Any] | None:
     return None if signature_of(op).rules else internals.implicit_kernel(op)
 
 
-class _Functions(torch.overrides.TorchFunctionMode):
+class _Functions(Mode, torch.overrides.TorchFunctionMode):
     """Notes which function is running, and lets `plain.data = result` go on working, although a plain tensor
     cannot show device memory."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _ASSIGNING and isinstance(args[1], DeviceTensor) and not isinstance(args[0], DeviceTensor):
             args = args[0], to_host(args[1])
-        outer, _state.function = _state.function, function
+        outer, state.function = state.function, function
         try:
             return function(*args, **(kwargs or {}))
         finally:
-            _state.function = outer
+            state.function = outer
 
 
 internals.hide_from_dynamo(_Ops.__torch_dispatch__)
@@ -161,17 +157,17 @@ def enable(device: DeviceLike = None) -> Iterator[None]:
     they are uploaded as operands. Tensors that were made inside stay on the device afterwards.
     """
     guards.install()
-    with _setting("device", resolve(device)), _Functions(), _Ops():
+    with setting("device", resolve(device)), _Functions(), _Ops():
         yield
 
 
 def suspended() -> contextlib.AbstractContextManager[None]:
     """Inside, `enable` and watchers leave every op alone."""
-    return _setting("busy", True)
+    return setting("busy", True)
 
 
 @contextlib.contextmanager
 def watch(watcher: Watcher) -> Iterator[None]:
     """Passes this thread's device ops through `watcher`, but not the ops that those are made of."""
-    with _setting("watchers", (*_state.watchers, watcher)), _WatchedOps():
+    with setting("watchers", (*state.watchers, watcher)), _WatchedOps():
         yield

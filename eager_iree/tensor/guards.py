@@ -10,14 +10,21 @@ from typing import Any
 import torch
 
 from .. import interrupts
+from ..compat import hooks
 from ..compat import torch as internals
+from ..compat.torch import Op
 from ..dispatch import autocast
 from ..dispatch.expansions import CORRECTED
+from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor
+from ..lowering.call import substitute
 from ..ops.distributions import define_running_total
+from . import encoders, exporting, forking, labels, tracers
+from .state import out_of_the_way
 
 _SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
 _SET_TO_WINDOW = torch.ops.aten.set_.source_Tensor_storage_offset
+_READ_INDICES = torch.ops.aten.sparse_coo_tensor.indices, torch.ops.aten._validate_sparse_coo_tensor_args.default
 
 
 def _may_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
@@ -40,12 +47,43 @@ def _set_to_window(target: torch.Tensor, source: torch.Tensor, offset: int, *lay
     return torch.ops.aten.set_.source_Storage_storage_offset(target, token, source._view.offset + offset, *layout)
 
 
-def _exporting_copies(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
+def _with_host_indices(op: Op, indices: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch reads the extremes of a sparse tensor's indices from memory."""
+    with out_of_the_way():
+        return internals.definition(op)(
+            to_host(indices) if isinstance(indices, DeviceTensor) else indices, *args, **kwargs
+        )
+
+
+def _exporting_aliases(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(to_dlpack)
     def export(data: Any, *args: Any, **kwargs: Any) -> Any:
         return to_dlpack(torch.from_dlpack(data.detach()) if isinstance(data, DeviceTensor) else data, *args, **kwargs)
 
     return export
+
+
+def _reading_copies(function: Callable[..., Any]) -> Callable[..., Any]:
+    def read(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = substitute((args, kwargs), lambda x: to_host(x) if isinstance(x, DeviceTensor) else x)
+        return function(*args, **kwargs)
+
+    return read
+
+
+def _reading_through_transforms(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Under `torch.func`, a function gets plain tensors that hold ours, and PyTorch reads what they hold."""
+
+    def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(tensor, DeviceTensor):  # As `Tensor.tolist(x)`.
+            return getattr(DeviceTensor.concrete, method.__name__)(tensor, *args, **kwargs)
+        inner = internals.beneath_transforms(tensor)
+        if not isinstance(inner, DeviceTensor):
+            return method(tensor, *args, **kwargs)
+        with internals.unobserved():
+            return method(to_host(inner), *args, **kwargs)
+
+    return read
 
 
 @functools.cache
@@ -60,6 +98,14 @@ def install() -> tuple[torch.library.Library, ...]:
     for op, kernel in CORRECTED.items():
         if internals.implicit_kernel(op) is not None:
             library.impl(op, kernel, "AutogradCPU")
+    for op in _READ_INDICES:
+        library.impl(op, functools.partial(_with_host_indices, op), "AutogradCPU")
     autocast.register(library)
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_copies(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_aliases(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
+    for site in hooks.READERS:
+        site.wrap(_reading_copies)
+    for site in hooks.TRANSFORMED_READERS:
+        site.wrap(_reading_through_transforms)
+    for part in (encoders, exporting, forking, labels, tracers):
+        part.install()
     return library, define_running_total()

@@ -1,70 +1,112 @@
-"""A device tensor's memory as PyTorch storage: for addresses, `torch.save` and pickling."""
+"""A device tensor's memory as PyTorch storage: for NumPy, addresses, `torch.save` and other processes."""
 
+import functools
 import multiprocessing.context
+import operator
 import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
 from .. import interrupts
 from ..compat import torch as internals
 from ..control import synchronize
-from ..core.device import Array
+from ..core.device import Device
 from ..core.storage import Storage, usable
-from ..dispatch import transfer
+from ..dispatch import sharing, transfer
 from ..dispatch.wrapper import DeviceTensor
-from ..errors import EagerIREEError
+from .labels import label_of, make_subclass
+
+# `torch.save` knows the tensors that share a storage by its object.
+_saved: weakref.WeakKeyDictionary[Storage, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
 
 
-class _Memory:
-    """An array's bytes, for NumPy. While this lives, the array's memory is not reused."""
-
-    def __init__(self, array: Array, memory: np.ndarray) -> None:
-        self.array = array
-        self.__array_interface__ = memory.__array_interface__
-
-
-def _known(storage: Storage) -> torch.UntypedStorage | None:
-    """Sending a storage to another process moves it to shared memory, which is no longer ours to use."""
-    known = None if storage.exported is None else storage.exported()
-    return None if known is None or known.is_shared() or known.nbytes() != storage.nbytes else known
-
-
-def _host_memory(tensor: DeviceTensor) -> np.ndarray | None:
-    storage, layout, _ = tensor._view
-    return layout.device.host_memory(usable(storage.data))
+def _is_current(known: torch.UntypedStorage, storage: Storage) -> bool:
+    """Sending a storage object to another process moves it to memory that is not the tensor's."""
+    return not known.is_shared() and known.nbytes() == storage.nbytes
 
 
 @interrupts.held
-def shared_storage(tensor: DeviceTensor) -> torch.UntypedStorage:
-    """The tensor's own memory, with all work on it finished."""
-    synchronize()
-    storage, layout, _ = tensor._view
-    memory = _host_memory(tensor)
-    if memory is None:
-        raise EagerIREEError(
-            f"a tensor on {layout.device.backend!r} has no address on the host: unwrap it first, as in "
-            "eager_iree.unwrap(model).save_pretrained(...)"
-        )
-    storage.version = None
+def storage_object(storage: Storage, device: Device) -> torch.UntypedStorage:
+    """What `untyped_storage` gives. It stays in step with the device for as long as it lives."""
     with internals.unobserved():
-        fresh = torch.from_numpy(np.asarray(_Memory(storage.data, memory[: storage.nbytes]))).untyped_storage()
-    known = _known(storage)
-    if known is not None and known.data_ptr() == fresh.data_ptr():
-        return known
-    vars(fresh)["device_storage"] = storage, layout.device
-    storage.exported = weakref.ref(fresh)
-    return fresh
+        share = sharing.share(storage, device)
+        share.keep_address(storage)
+        if share.between_processes is not None:
+            return share.between_processes
+        handle = share.handle()
+        if handle is None or not _is_current(handle, storage):
+            handle = share.lend()
+            share.handle = weakref.ref(handle)
+            # Not a subclass: PyTorch saves and sends storages by their exact type.
+            vars(handle).update(
+                device_storage=(storage, device),
+                resizable=lambda: True,
+                resize_=functools.partial(_resize, storage, device),
+                share_memory_=functools.partial(share_between_processes, storage, device),
+            )
+        return handle
 
 
-def _copied_storage(tensor: DeviceTensor) -> torch.UntypedStorage:
+@interrupts.held
+def _resize(storage: Storage, device: Device, size: int) -> torch.UntypedStorage:
+    size = operator.index(size)
+    if size < 0:
+        raise RuntimeError(f"a storage cannot be resized to {size} bytes")
+    if size != storage.nbytes:
+        with internals.unobserved():
+            share = sharing.share(storage, device)
+            if share.between_processes is not None:
+                raise RuntimeError("Trying to resize storage that is not resizable")
+            resized = Storage(size, device.allocator(size, torch.uint8)())
+            transfer.write_bytes(device, resized, 0, transfer.read_bytes(device, storage, 0, min(size, storage.nbytes)))
+            share.needed = max(share.needed, storage.nbytes)
+            storage.data, storage.nbytes = resized.data, size
+            share.follow(storage)
+    return storage_object(storage, device)
+
+
+@interrupts.held
+def share_between_processes(storage: Storage, device: Device) -> torch.UntypedStorage:
+    with internals.unobserved():
+        sharing.share(storage, device).move_between_processes()
+    return storage_object(storage, device)
+
+
+def is_between_processes(storage: Storage) -> bool:
+    return storage.exported is not None and storage.exported.between_processes is not None
+
+
+def laid_over(memory: torch.UntypedStorage, tensor: DeviceTensor) -> torch.Tensor:
+    """A plain tensor that lies in `memory` as `tensor` does in its own storage."""
+    storage, layout, offset = view = tensor._view
+    if storage.exported is not None:
+        storage.exported.check(sharing.extent(view)[1])
+    plain = torch.empty(0, dtype=layout.dtype, device="cpu")
+    plain.set_(memory, offset if layout.nbytes else 0, layout.shape, layout.strides)
+    if layout.lazy is not None:
+        internals.set_lazy_flags(plain, *layout.lazy)
+    return plain
+
+
+@interrupts.held
+def alias(tensor: DeviceTensor) -> torch.Tensor:
+    """A plain tensor that shares this one's values, for as long as it or an array of it lives."""
     storage, layout, _ = tensor._view
-    copy = transfer.read_bytes(layout.device, storage, 0, storage.nbytes).untyped_storage()
-    known = _known(storage)
-    if known is not None:
+    with internals.unobserved():
+        return laid_over(sharing.share(storage, layout.device).lend(), tensor).requires_grad_(tensor.requires_grad)
+
+
+def present_bytes(storage: Storage, device: Device) -> torch.UntypedStorage:
+    """The storage's bytes, to be read at once. They are copied only if the host cannot address them."""
+    synchronize()
+    if storage.exported is not None or device.host_memory(usable(storage.data)) is not None:
+        return storage_object(storage, device)
+    copy = transfer.read_bytes(device, storage, 0, storage.nbytes).untyped_storage()
+    known = _saved[storage]() if storage in _saved else None
+    if known is not None and _is_current(known, storage):
         return known.copy_(copy)
-    storage.exported = weakref.ref(copy)
+    _saved[storage] = weakref.ref(copy)
     return copy
 
 
@@ -76,19 +118,21 @@ def own_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 @interrupts.held
 def stand_in(tensor: DeviceTensor) -> torch.Tensor:
     """A plain tensor to be saved in this one's place, so that loading does not need this package."""
-    synchronize()
-    _, layout, offset = tensor._view
+    storage, layout, _ = tensor._view
+    # PyTorch shares the arguments of a process that is being spawned, rather than copying them.
+    if multiprocessing.context.get_spawning_popen() is not None:
+        share_between_processes(storage, layout.device)
     with internals.unobserved():
-        storage = _copied_storage(tensor) if _host_memory(tensor) is None else shared_storage(tensor)
-        plain = torch.empty(0, dtype=layout.dtype, device="cpu")
-        plain.set_(storage, offset if tensor.numel() else 0, layout.shape, layout.strides)
-    if layout.lazy is not None:
-        internals.set_lazy_flags(plain, *layout.lazy)
-    if isinstance(tensor, torch.nn.Parameter):
-        plain = torch.nn.Parameter(plain, tensor.requires_grad)
-    # A child that is being spawned gets the storage's file descriptor, which must stay open until it starts.
-    child = multiprocessing.context.get_spawning_popen()
-    if child is not None:
-        vars(child).setdefault("eager_iree_storages", []).append(storage)
-    vars(plain).update(own_attributes(tensor))
-    return plain.requires_grad_(tensor.requires_grad)
+        plain = laid_over(present_bytes(storage, layout.device), tensor)
+        return relabelled_as(plain, tensor)
+
+
+def relabelled_as(values: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A leaf that shows `values`, with the user's class for `tensor`, its attributes and its `requires_grad`."""
+    label = label_of(tensor)
+    if label is not None:
+        values = make_subclass(label, values)
+    if isinstance(tensor, torch.nn.Parameter) and not isinstance(values, torch.nn.Parameter):
+        values = torch.nn.Parameter(values, False)
+    vars(values).update(own_attributes(tensor))
+    return values.requires_grad_(tensor.requires_grad)

@@ -16,8 +16,8 @@ from ..core.device import Device
 from ..dispatch.reading import from_host, to_host
 from ..dispatch.wrapper import DeviceTensor, device_of
 from ..errors import EagerIREEError
-from . import guards
-from .memory import own_attributes
+from . import guards, labels
+from .memory import own_attributes, relabelled_as
 
 
 @interrupts.held
@@ -55,17 +55,43 @@ class _Move(torch.autograd.Function):
         return moved.to(ctx.device), None
 
 
+def _is_container(tensor: torch.Tensor) -> bool:
+    """Whether it is another library's tensor that says which tensors it is made of, as a quantised weight does."""
+    return not isinstance(tensor, DeviceTensor) and not tensor.is_nested and internals.has_parts(tensor)
+
+
+def _move_parts(tensor: torch.Tensor, move: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    parts = internals.parts_of(tensor)
+    moved = {name: move(part) for name, part in parts.items()}
+    if all(moved[name] is part for name, part in parts.items()):
+        return tensor
+    if not tensor.is_leaf and torch.is_grad_enabled():
+        raise EagerIREEError(f"gradients cannot flow through the move of a {type(tensor).__name__}: detach it first")
+    twin = internals.with_parts(tensor, moved).requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    vars(twin).update({name: value for name, value in vars(tensor).items() if name not in vars(twin)})
+    if tensor.is_leaf and tensor.grad is not None:
+        twin.grad = move(tensor.grad)
+    return twin
+
+
 @interrupts.held
 def _move(tensor: torch.Tensor, device: Device | None) -> torch.Tensor:
+    if _is_container(tensor):
+        return _move_parts(tensor, lambda part: _move(part, device))
     if device_of(tensor) is device:
         return tensor
+    label = labels.label_of(tensor)
     if (not tensor.is_leaf and torch.is_grad_enabled()) or internals.is_transformed(tensor):
-        return _Move.apply(tensor, device)
-    if isinstance(tensor, torch.nn.Parameter):
+        with internals.without_subclass_functions():
+            moved: torch.Tensor = _Move.apply(tensor, device)
+        if label is not None:
+            moved = moved.as_subclass(label)
+            vars(moved).update(own_attributes(tensor))
+        return moved
+    if isinstance(tensor, torch.nn.Parameter) or label is not None:
         # A parameter that is moved in inference mode can still be trained afterwards.
-        with torch.inference_mode(tensor.is_inference()):
-            moved: torch.Tensor = torch.nn.Parameter(_copy(tensor, device), tensor.requires_grad)
-        vars(moved).update(own_attributes(tensor))
+        with torch.inference_mode(tensor.is_inference()), internals.without_subclass_functions():
+            moved = relabelled_as(_copy(tensor, device), tensor).requires_grad_(tensor.requires_grad and tensor.is_leaf)
     else:
         moved = _copy(tensor, device).requires_grad_(tensor.requires_grad and tensor.is_leaf)
     if tensor.is_leaf and tensor.grad is not None:
@@ -80,8 +106,15 @@ def _require_movable(tensor: torch.Tensor) -> None:
         raise EagerIREEError("a lazy module has no parameters to wrap yet: call it once first")
     if tensor.is_meta:
         raise EagerIREEError("a meta tensor has no values to wrap")
+    if _is_container(tensor):
+        for part in internals.parts_of(tensor).values():
+            _require_movable(part)
+        return
     if internals.has_own_dispatch(tensor) and not tensor.is_nested:
-        raise EagerIREEError(f"a {type(tensor).__name__} runs its own ops, and so cannot be wrapped")
+        raise EagerIREEError(
+            f"a {type(tensor).__name__} runs its own ops and has no __tensor_flatten__, and so cannot be wrapped: "
+            "make it from wrapped tensors, or move it with .to(eager_iree.device())"
+        )
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else str(tensor.layout)
         raise EagerIREEError(f"only dense, strided tensors can be wrapped, and this one is {kind}")
@@ -91,6 +124,8 @@ def move_tensor(tensor: torch.Tensor, device: DeviceLike) -> torch.Tensor:
     if isinstance(tensor, DeviceTensor):
         return tensor if device is None else _move(tensor, resolve(device))
     _require_movable(tensor)
+    if _is_container(tensor):
+        return _move_parts(tensor, lambda part: move_tensor(part, device))
     return _move(tensor, resolve(device))
 
 

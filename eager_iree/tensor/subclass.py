@@ -20,9 +20,9 @@ from ..counters import counters
 from ..dispatch.dispatcher import dispatch
 from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor, new_tensor, rebind, whole_tensor
-from ..errors import EagerIREEError
-from . import memory
+from . import labels, memory
 from .moves import move_tensor
+from .state import process
 
 
 class TorchMLIRTensor(DeviceTensor):
@@ -69,7 +69,7 @@ class TorchMLIRTensor(DeviceTensor):
         """The tensor's value as a device array of its shape: a `DeviceArray`, on an IREE backend."""
         with torch.no_grad():
             dense = self.detach().resolve_conj().resolve_neg()
-            if not dense.is_contiguous() or dense.storage_offset():
+            if not dense.is_contiguous() or dense.storage_offset() or self._view.storage.exported is not None:
                 dense = dense.clone(memory_format=torch.contiguous_format)
         synchronize()
         array = self._view.layout.device.shaped(usable(dense._view.storage.data), tuple(self.shape), self.dtype)  # type: ignore[attr-defined]
@@ -86,7 +86,7 @@ class TorchMLIRTensor(DeviceTensor):
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
         if not isinstance(value, DeviceTensor):
-            value = move_tensor(value.detach(), self.backend)
+            value = move_tensor(value.detach(), self._view.layout.device.backend)
         rebind(self, *value._view)  # type: ignore[attr-defined]
 
     def _read(self) -> torch.Tensor:
@@ -101,20 +101,21 @@ class TorchMLIRTensor(DeviceTensor):
         with internals.unobserved():
             return self._read().tolist()
 
-    @interrupts.held
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy: unlike a plain tensor's, the array does not share the tensor's memory."""
+        """The array shares the tensor's values. While it lives, ops on that storage are not deferred."""
+        counters.host_reads += 1
+        plain = memory.alias(self)
         with internals.unobserved():
-            return self._read().requires_grad_(self.requires_grad).numpy(force=force)
+            return plain.numpy(force=force)
 
     def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
-        if kwargs.get("copy") is False:
-            raise BufferError("a tensor on an IREE device can only be exported as a copy")
-        return self._read().requires_grad_(self.requires_grad).__dlpack__(**kwargs)
+        counters.host_reads += 1
+        plain = memory.alias(self)
+        with internals.unobserved():
+            return plain.__dlpack__(**kwargs)
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The tensor's own memory, on the CPU device. Other devices have none that the host can address."""
-        return memory.shared_storage(self)
+        return memory.storage_object(self._view.storage, self._view.layout.device)
 
     def data_ptr(self) -> int:
         start = self.untyped_storage().data_ptr()
@@ -123,7 +124,11 @@ class TorchMLIRTensor(DeviceTensor):
     const_data_ptr = data_ptr
 
     def share_memory_(self) -> TorchMLIRTensor:
-        raise EagerIREEError("processes cannot share the memory of an IREE device: unwrap the tensor or module first")
+        memory.share_between_processes(self._view.storage, self._view.layout.device)
+        return self
+
+    def is_shared(self) -> bool:
+        return memory.is_between_processes(self._view.storage)
 
     def _update_on_host(self, method: Callable[..., Any], *args: Any) -> Any:
         if self.requires_grad:
@@ -147,7 +152,7 @@ class TorchMLIRTensor(DeviceTensor):
             return plain.__reduce_ex__(protocol)
 
     def __copy__(self) -> torch.Tensor:
-        twin = new_tensor(*self._view).requires_grad_(self.requires_grad)
+        twin = labels.like(self, new_tensor(*self._view).requires_grad_(self.requires_grad))
         vars(twin).update(vars(self))
         return twin
 
@@ -156,15 +161,18 @@ class TorchMLIRTensor(DeviceTensor):
 
     @interrupts.held  # type: ignore[arg-type]
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        label = labels.label_of(self)
+        is_parameter = isinstance(self, torch.nn.Parameter)
         with internals.unobserved():
-            text = repr(self._read())
-        name = type(self).__name__
-        text = text.removeprefix("tensor").replace("\n       ", "\n" + " " * (len(name) + 1))[:-1]
-        if self.grad_fn is not None:
-            text += f", grad_fn=<{type(self.grad_fn).__name__}>"
-        elif self.requires_grad:
-            text += ", requires_grad=True"
-        return f"{name}{text})"
+            plain = self._read()
+            if process.runs_script or label is not None:
+                name = "tensor" if label is None else label.__name__
+            else:
+                name, is_parameter = type(self).__name__, False
+            text = internals.tensor_text(plain, name, self, tensor_contents)
+        if not is_parameter:
+            return text
+        return f"Parameter containing:\n{text}" if label is None else f"Parameter({text})"
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> torch.Tensor:
         if not self.is_leaf:
@@ -179,7 +187,8 @@ class TorchMLIRTensor(DeviceTensor):
             whole = whole_tensor(storage, layout.device, layout.dtype if as_is else torch.uint8)
             memo[id(storage)] = whole.clone()._view.storage  # type: ignore[attr-defined]
             memo.setdefault(id(memo), []).append(storage)
-        twin = memo[id(self)] = new_tensor(memo[id(storage)], layout, offset).requires_grad_(self.requires_grad)
+        twin = new_tensor(memo[id(storage)], layout, offset).requires_grad_(self.requires_grad)
+        twin = memo[id(self)] = labels.like(self, twin)
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             twin.grad = copy.deepcopy(self.grad, memo)
         vars(twin).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_view"}, memo))

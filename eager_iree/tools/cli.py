@@ -11,7 +11,7 @@ from ..compiler.cache import disk_cache
 from ..config import LOWERINGS
 from ..errors import EagerIREEError
 from .arguments import add_iree_flag, as_given, with_flags_as_values
-from .run import run_on_device
+from .run import Choices, run_on_device
 
 # Commands that parse their own arguments: the module of each one's `main`, and its help.
 _DELEGATED = {
@@ -34,9 +34,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--fuse", action="store_true", help="defer ops and fuse them")
     run.add_argument("--strict", action="store_true", help="raise instead of running an op in PyTorch")
     run.add_argument("--lockstep", action="store_true", help="check each op against PyTorch")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
     # One argument, since argparse would drop a "--" that came straight after a separate one for the script.
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="script.py [args...]", help="as for python")
-    run.usage = "%(prog)s [options] script.py [args...]"
+    run.usage = "%(prog)s [options] (script.py | -m module) [args...]"
     for name, (_, summary) in _DELEGATED.items():
         commands.add_parser(name, help=summary)
     core = commands.add_parser("build", help="build the native core now, beside the package")
@@ -69,10 +70,11 @@ def _run(argv: list[str]) -> int:
     script = as_given(argv, given.script[1:] if given.script[:1] == ["--"] else given.script)
     if not script:
         parser.error("run needs a script")
-    if not os.path.exists(script[0]):
+    if not given.is_module and not os.path.exists(script[0]):
         parser.error(f"there is no file {script[0]!r}")
-    switches = given.fuse, given.strict, given.lockstep
-    return run_on_device(script[0], script[1:], given.device, *switches, given.lowering, given.iree_flag)
+    words = [word for word in argv[1 : -len(script)] if word not in ("-m", "--")]
+    choices = Choices(given.device, given.fuse, given.strict, given.lockstep, given.lowering, given.iree_flag, words)
+    return run_on_device(script[0], script[1:], choices, given.is_module)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

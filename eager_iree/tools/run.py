@@ -1,14 +1,16 @@
 """`run`: an unmodified script on an IREE device, and a report of where its time went."""
 
+import atexit
 import collections
 import contextlib
+import functools
 import os
 import runpy
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..backends.iree import EagerModeIREELinalgOnTensorsBackend
 from ..compiler.build import Build
@@ -18,6 +20,8 @@ from ..counters import counters
 from ..errors import EagerIREEError
 from ..runtime import observe
 from ..tensor.enable import OpCall, enable, watch
+from ..tensor.state import process
+from . import children, loading
 from .lockstep import lockstep
 from .source_lines import user_line
 
@@ -25,13 +29,16 @@ _ROWS = 15
 _INTERRUPTED = 130
 
 
-def run_script(path: str, args: Sequence[str]) -> int:
-    """Runs a script as `python path args...` would, and gives its exit status."""
+def run_script(path: str, args: Sequence[str], is_module: bool = False) -> int:
+    """Runs a script as `python path args...` or `python -m path args...` would, and gives its exit status."""
     argv, search_path = sys.argv, list(sys.path)
     sys.argv = [path, *args]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(path)))
     try:
-        runpy.run_path(path, run_name="__main__")
+        if is_module:
+            runpy.run_module(path, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(path, run_name="__main__")
         return 0
     except SystemExit as stop:
         if stop.code is None or isinstance(stop.code, int):
@@ -40,7 +47,7 @@ def run_script(path: str, args: Sequence[str]) -> int:
         return 1
     except BaseException as error:  # Shown as the interpreter shows it, from the script's own frame on.
         frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != path:
+        while frames is not None and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
             frames = frames.tb_next
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
@@ -51,7 +58,8 @@ def run_script(path: str, args: Sequence[str]) -> int:
 class Profile:
     """A watcher. An op's time is that of its own kernels, whenever they ran, and its time on the host."""
 
-    def __init__(self) -> None:
+    def __init__(self, title: str) -> None:
+        self._title, self._before = title, counters.snapshot()
         self._calls: collections.Counter[str] = collections.Counter()
         self._host: dict[str, float] = collections.defaultdict(float)
         self._kernels: dict[str, float] = collections.defaultdict(float)
@@ -62,6 +70,10 @@ class Profile:
     def add_kernel(self, name: str, seconds: float) -> None:
         self._kernels[name] += seconds
         self._in_kernels += seconds
+
+    @property
+    def reached_iree(self) -> bool:
+        return bool(self._kernels) or counters.launches > self._before.launches
 
     def _host_clock(self) -> float:
         return time.perf_counter() - self._in_kernels - Build.waited_seconds
@@ -98,11 +110,12 @@ class Profile:
                     unseen
                 )
         lines = [
-            f"eager_iree: {self._calls.total():,} ops and {counters.launches:,} launches "
+            f"{self._title}: {self._calls.total():,} ops and {counters.launches:,} launches "
             f"in {time.perf_counter() - self._start:.1f} s",
             *self._times(),
             f"compiles: {counters.compiles:,} kernels built, {counters.disk_hits:,} from the disk cache, "
             f"{Build.waited_seconds - self._waited:.1f} s of waiting",
+            f"moved: {counters.bytes_to_device:,} bytes to the device, {counters.bytes_to_host:,} to the host",
             f"fallbacks: {sum(found.total() for found in places.values()):,}",
         ]
         for (op, reason), found in places.items():
@@ -126,34 +139,73 @@ def _everywhere(lowering: str | None, **switches: bool) -> Iterator[None]:
         yield
 
 
-def run_on_device(
-    path: str,
-    args: Sequence[str],
-    device: str | None,
-    fuse: bool,
-    strict: bool,
-    check: bool,
-    lowering: str | None = None,
-    iree_flags: Sequence[str] = (),
-) -> int:
-    """Gives the script's exit status, after printing the report on stderr."""
-    profile, process = Profile(), os.getpid()
+class Choices(NamedTuple):
+    """The options of `run`. `words` are the same as they were typed."""
+
+    device: str | None = None
+    fuse: bool = False
+    strict: bool = False
+    lockstep: bool = False
+    lowering: str | None = None
+    iree_flags: Sequence[str] = ()
+    words: Sequence[str] = ()
+
+
+def _remarks(profile: Profile, started: children.Children) -> Iterator[str]:
+    if started.on_device:
+        yield f"workers: {started.on_device:,} on the device, each with a report of its own"
+    if started.forked:
+        yield f"forked processes: {started.forked:,}, whose new tensors are PyTorch's; spawned ones run on the device"
+    if not profile.reached_iree:
+        yield "Nothing ran on IREE in this process."
+
+
+@contextlib.contextmanager
+def _session(choices: Choices, title: str = "eager_iree") -> Iterator[None]:
+    """Inside, this process runs as `choices` say. The report goes to stderr at the end."""
+    profile, owner = Profile(title), os.getpid()
+    started = children.Children(functools.partial(_join, choices), choices.words)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_everywhere(lowering, fuse=fuse, strict=strict))
-        flagged = EagerModeIREELinalgOnTensorsBackend(device, iree_flags=iree_flags) if iree_flags else None
-        stack.enter_context(enable(flagged or device))
+        stack.enter_context(_everywhere(choices.lowering, fuse=choices.fuse, strict=choices.strict))
+        device, flags = choices.device, choices.iree_flags
+        stack.enter_context(enable(EagerModeIREELinalgOnTensorsBackend(device, iree_flags=flags) if flags else device))
         stack.enter_context(watch(profile))
-        report = stack.enter_context(lockstep()) if check else None
+        report = stack.enter_context(lockstep()) if choices.lockstep else None
+        stack.enter_context(children.following(started))
+        loading.install()
+        stack.callback(setattr, process, "runs_script", process.runs_script)
+        process.runs_script = True
         observe.timers.append(profile.add_kernel)
         stack.callback(observe.timers.remove, profile.add_kernel)
-        status = run_script(path, args)
-        try:
-            if status != _INTERRUPTED:
-                synchronize()
-        except (EagerIREEError, IndexError) as error:  # From a deferred op whose result the script never read.
-            traceback.print_exception(error, limit=0)
-            status = status or 1
-    if os.getpid() == process:
+        yield
+    if os.getpid() == owner:
         sys.stdout.flush()
-        print(f"\n{profile}" + (f"\n{report}" if report else ""), file=sys.stderr)
-    return status
+        # In one write, since workers end at the same time.
+        sys.stderr.write(
+            "\n".join(["", str(profile), *_remarks(profile, started), *([str(report)] if report else []), ""])
+        )
+
+
+def _finish() -> int:
+    try:
+        synchronize()
+        return 0
+    except (EagerIREEError, IndexError) as error:  # From a deferred op whose result the script never read.
+        traceback.print_exception(error, limit=0)
+        return 1
+
+
+def _join(choices: Choices) -> None:
+    """Runs the rest of a spawned worker's life on the device."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(_session(choices, f"eager_iree, worker {os.getpid()}"))
+    stack.callback(_finish)
+    atexit.register(stack.close)
+
+
+def run_on_device(target: str, args: Sequence[str], choices: Choices, is_module: bool = False) -> int:
+    """Gives the script's exit status, after printing the report on stderr."""
+    with _session(choices):
+        status = run_script(target, args, is_module)
+        failed = status != _INTERRUPTED and _finish()
+    return status or int(failed)

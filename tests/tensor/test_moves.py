@@ -124,8 +124,6 @@ def test_printing():
         lambda plain, wrapped: plain.set_(wrapped, 0, (2,), (1,)),
         lambda plain, wrapped: wrapped.set_(plain),
         lambda plain, wrapped: wrapped.set_(plain.untyped_storage()),
-        lambda plain, wrapped: wrapped.share_memory_(),
-        lambda plain, wrapped: wrapped.untyped_storage().resize_(0),
     ],
 )
 def test_sharing_memory_with_the_host_is_refused(misuse):

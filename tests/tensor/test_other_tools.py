@@ -48,7 +48,7 @@ def test_a_checkpoint_loads_without_this_package(tmp_path):
     """)
 
 
-def test_memory_that_the_host_cannot_address_is_saved_but_not_exposed():
+def test_memory_that_the_host_cannot_address_is_saved():
     model = wrap(tied_model(), OpaqueBackend("cpu"))
     for _ in range(2):
         file = io.BytesIO()
@@ -56,22 +56,19 @@ def test_memory_that_the_host_cannot_address_is_saved_but_not_exposed():
         torch.save(model.state_dict(), file)
         first, second = torch.load(io.BytesIO(file.getvalue())).values()
         assert first.data_ptr() == second.data_ptr() and first.tolist() == model[0].weight.tolist()
-    with pytest.raises(eager_iree.EagerIREEError, match="unwrap it first"):
-        model[0].weight.data_ptr()
 
 
-def test_save_pretrained(tmp_path):
+@pytest.mark.parametrize("opaque", [False, True])
+def test_save_pretrained(tmp_path, opaque):
     import transformers
 
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16, n_positions=8)
-    model = wrap(transformers.GPT2LMHeadModel(config))
+    model = wrap(transformers.GPT2LMHeadModel(config), OpaqueBackend("cpu") if opaque else None)
     model.lm_head.weight.data.mul_(2)
     model.save_pretrained(tmp_path)
     loaded = transformers.GPT2LMHeadModel.from_pretrained(tmp_path)
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     torch.testing.assert_close(loaded.state_dict(), unwrap(model.state_dict()), rtol=0, atol=0)
-    with pytest.raises(eager_iree.EagerIREEError, match="unwrap it first"):
-        wrap(loaded, OpaqueBackend("cpu")).save_pretrained(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")

@@ -88,6 +88,8 @@ bool Call::scan_tensor(const c10::TensorImpl& tensor, Number* dynamic) {
   PyObject* storage = own_storage(tensor);
   if (storage) {
     if (tensor.is_conj() || tensor.is_neg()) return false;
+    // Python keeps what the host shares in step with the device.
+    if (package().storage.exported.get(storage) != Py_None) return false;
     PyObject* own_device = package().storage.device.get(storage);
     device = device ? device : own_device;
     key.append({kOurs, word_of(own_device)});

@@ -28,6 +28,7 @@ bool download(const c10::TensorImpl& tensor, void* into) {
   const Package& python = package();
   PyObject* storage = storage_of(tensor);
   if (!storage || !is_direct(python.storage.device.get(storage))) return false;
+  if (python.storage.exported.get(storage) != Py_None) return false;
   if (python.settings.error.get(python.settings.current()) != Py_None) return false;
   if (python.needs_python() || !open_region().run()) return false;
   const auto capsule = py::reinterpret_borrow<py::object>(python.storage.block.get(storage));
