@@ -139,6 +139,9 @@ class _Functions(Mode, torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _ASSIGNING and isinstance(args[1], DeviceTensor) and not isinstance(args[0], DeviceTensor):
             args = args[0], to_host(args[1])
+        if function is torch.asarray and args and torch.is_storage(args[0]):
+            with suspended():  # So safetensors reads a file. The result would look like one of `from_numpy`.
+                return function(*args, **(kwargs or {}))
         outer, state.function = state.function, function
         try:
             return function(*args, **(kwargs or {}))
