@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .accelerator.registration import device
 from .backends.base import TensorMetaData, TorchMLIREagerBackend
 from .backends.drivers import IREE_DEVICE_MAP
 from .backends.iree import EagerModeIREELinalgOnTensorsBackend
@@ -35,6 +36,7 @@ __all__ = [
     "TorchMLIRTensor",
     "UnsupportedOpError",
     "compile_module",
+    "device",
     "enable",
     "explain",
     "lockstep",

@@ -22,5 +22,9 @@ def fuse(request):
 
 
 def pytest_collection_modifyitems(items):
-    """Tests that open a GPU run last: from then on, idle llvmpipe devices keep the cores busy."""
+    """Tests that open a GPU run last: from then on, idle llvmpipe devices keep the cores busy.
+
+    Those of the device type come after all, since registering it changes the process for good.
+    """
     items.sort(key=lambda item: item.path.parent.name == "devices" or "vulkan" in item.path.name)
+    items.sort(key=lambda item: "iree_device" in item.path.parts)

@@ -11,7 +11,7 @@ PACKAGE = ROOT / "eager_iree"
 # Each imports only from itself and from those before it.
 LAYERS = """
     errors files locks config counters compat interrupts core native graph ops lowering runtime kernels compiler
-    backends dispatch control tensor tools bench __main__ __init__
+    backends dispatch control accelerator tensor tools bench __main__ __init__
 """.split()
 SOURCES = sorted(PACKAGE.rglob("*.py"))
 _FOREIGN = ("torch", "torch_mlir", "iree", "rt", "dist", "fx")

@@ -5,7 +5,9 @@ The exceptions are the imports of tracers in `tools/whole`, which take seconds a
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -361,3 +363,100 @@ def tensor_text(values: torch.Tensor, name: str, original: torch.Tensor, content
 @functools.cache
 def _class_named(name: str) -> type[torch.Tensor]:
     return type(name, (torch.Tensor,), {"__torch_function__": no_torch_function})
+
+
+def op_named(name: str, overload: str) -> Op:
+    """The inverse of `full_name`."""
+    namespace, _, base = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+def has_cpu_kernel(op: Op) -> bool:
+    return _kernel(op, _Key.CPU) is not None
+
+
+def is_dense_and_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is strided, and no subclass or transform stands between it and its memory."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and not (has_own_dispatch(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def custom_device_type() -> str | None:
+    """The name of the one device type that may be registered from outside PyTorch, if one has been."""
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def name_custom_device(name: str, module: ModuleType) -> None:
+    torch.utils.rename_privateuse1_backend(name)
+    torch._register_device_module(name, module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+
+def ops_under_cuda_autocast() -> list[Op]:
+    names = [name.partition(".") for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")]
+    return [op_named(name, overload) for name, _, overload in names if name.startswith("aten::")]
+
+
+def without_device_autocast() -> contextlib.AbstractContextManager:
+    return torch._C._SetExcludeDispatchKeyGuard(_Key.AutocastPrivateUse1, True)  # type: ignore[attr-defined]
+
+
+class _CallersEngine(torch._C._ImperativeEngine):
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return super().run_backward(*args, **kwargs)
+
+
+def keep_backward_on_its_thread() -> None:
+    """Makes backward run on the thread that calls it, for every device, as it does for the CPU.
+
+    The engine counts the devices once, on the first backward, and starts a thread for each. So it has none for a
+    device that is registered later, and once it has started any it refuses to run in a forked child.
+    """
+
+    def first_backward() -> None:
+        torch.ones((), requires_grad=True).backward()
+
+    thread = threading.Thread(target=first_backward)  # It has none of the caller's modes.
+    thread.start()
+    thread.join()
+    hide_from_dynamo(_CallersEngine.run_backward)
+    torch.autograd.Variable._execution_engine = _CallersEngine()
+
+
+def print_from_host(applies: Callable[[torch.Tensor], bool]) -> None:
+    """Makes PyTorch format these tensors from one copy, rather than with a dozen ops on their device."""
+    usual = torch._tensor_str._tensor_str
+
+    def format_values(tensor: torch.Tensor, indent: int) -> str:
+        return usual(tensor.cpu() if applies(tensor) else tensor, indent)
+
+    torch._tensor_str._tensor_str = format_values  # type: ignore[assignment]
+
+
+def wrap_backward(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Puts a wrapper around every backward pass. It comes after `keep_backward_on_its_thread`."""
+    _CallersEngine.run_backward = wrapper(_CallersEngine.run_backward)  # type: ignore[method-assign]
+
+
+def divert_inductor(applies: Callable[[torch.fx.GraphModule], bool], backend: str) -> None:
+    """Makes plain `torch.compile` use another backend for the graphs to which this applies."""
+    wrapper = torch._TorchCompileInductorWrapper
+    usual = wrapper.__call__
+
+    def compile_graph(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
+        if applies(graph):
+            return torch._dynamo.lookup_backend(backend)(graph, inputs)
+        return usual(self, graph, inputs, **kwargs)
+
+    wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
+
+
+# What `Module.to` reads its arguments with.
+parse_to = torch._C._nn._parse_to
+
+
+def replace_cuda_startup(replacement: Callable[[], None]) -> None:
+    """PyTorch calls it before any use of a CUDA device."""
+    torch.cuda._lazy_init = replacement

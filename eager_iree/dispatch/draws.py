@@ -3,7 +3,7 @@
 A random op that also computes with a tensor is not a draw. It has a rule in `ops.distributions`, or falls back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from .wrapper import DeviceTensor
 
 aten = torch.ops.aten
 
+# How the devices that have a generator of their own draw instead.
+own_generators: dict[Device, Callable[[Signature, Sequence[Any], dict[str, Any], Device], Any]] = {}
+
 
 def _copies_layout(op: Op) -> bool:
     """Whether the op's first tensor only says how to lay out its result."""
@@ -37,6 +40,8 @@ def is_draw(op: Op) -> bool:
 
 def draw(signature: Signature, args: Sequence[Any], kwargs: dict[str, Any], device: Device | None) -> Any:
     device, op = first_device((args, kwargs), device), signature.op
+    if device in own_generators:
+        return own_generators[device](signature, args, kwargs, device)
     if _copies_layout(op) and isinstance(args[0], DeviceTensor):
         with internals.unobserved():
             args = (torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="cpu"), *args[1:])

@@ -36,7 +36,7 @@ _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-pth
 # GCC takes the spare room of a `c10::SmallVector` for uninitialised values.
 _WARNINGS = ("-Wall", "-Wextra", "-Wno-unknown-warning-option", "-Wno-maybe-uninitialized")
 # PyTorch's headers take longer than our code, so the files are compiled as two units, side by side.
-_WITH_PYTHON_BINDINGS = ("module.cpp", "tensor.cpp")
+_WITH_PYTHON_BINDINGS = ("module.cpp", "tensor.cpp", "device_module.cpp")
 # The version of the executable-library ABI by which each release of IREE calls its kernels.
 _ABI_VERSIONS = {"3.14": 6}
 # It ends a compiler's processes once this one has closed their input, as it does by dying.

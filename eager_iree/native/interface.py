@@ -1,7 +1,7 @@
 """The functions of `src/module.cpp`."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NewType, Protocol
 
 import torch
@@ -17,6 +17,12 @@ class Route(enum.IntEnum):
     """How the core runs an op's calls. `src/dispatch.h` explains each."""
 
     PLANNED, VIEW, READ, IMPLICIT, IMPLICIT_ALIASING, EXPLICIT = range(6)
+
+
+class Way(enum.IntEnum):
+    """How the `iree` device runs an op. `src/device.h` explains each."""
+
+    PLANNED, CPU_KERNEL, DEFINITION = range(3)
 
 
 class Return(enum.IntEnum):
@@ -103,3 +109,34 @@ class Core(Protocol):
         /,
     ) -> None: ...
     def forget_plans(self) -> None: ...
+
+    def register_device_type(
+        self,
+        way_of: Callable[[str, str], tuple[Way, Callable[[tuple, dict[str, Any]], object]]],
+        allocate: Callable[[Any, int], Storage],
+        grow: Callable[[Storage, int], None],
+        synchronize: Callable[[], None],
+        /,
+    ) -> None: ...
+    def add_device(self, device: object, /) -> int: ...
+    def default_generator(self, index: int, /) -> torch.Generator: ...
+    def place_of(self, tensor: torch.Tensor, /) -> tuple[Storage, int]: ...
+    def new_device_tensor(
+        self,
+        storage: Storage,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        dtype: torch.dtype,
+        index: int,
+        /,
+    ) -> torch.Tensor: ...
+    def show(
+        self,
+        tensor: torch.Tensor,
+        storage: torch.UntypedStorage,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        offset: int,
+        /,
+    ) -> None: ...

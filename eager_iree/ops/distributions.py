@@ -5,6 +5,7 @@ draws before it knows that the call is valid, so a fallback finds the generator 
 some of their noise (Poisson, binomial, gamma) cannot be split in this way, and have no rule.
 """
 
+import functools
 import math
 
 import torch
@@ -104,8 +105,9 @@ def rrelu(
 composite(aten.rrelu_with_noise_.default, data_dependent=True)(lambda x, *rest: rrelu(x, *rest, out=x))  # type: ignore[misc]
 
 
+@functools.cache
 def define_running_total() -> torch.library.Library:
-    """Defines an op that `multinomial` needs, for as long as the result lives. Importing must register nothing.
+    """Defines an op that `multinomial` needs, once. Importing must register nothing.
 
     `cumsum` keeps a float64 total, and `multinomial` a float32 one. Among many classes, they pick different ones.
     """

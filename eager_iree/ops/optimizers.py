@@ -114,3 +114,18 @@ def unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -
     for grad in grads:
         found_inf.masked_fill_((grad - grad).isnan().any(), 1)
         grad.mul_(inverse_scale.reshape(()))
+
+
+@composite(aten._amp_update_scale_.default, data_dependent=True)
+def update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    """`streak` counts the steps since the scale last changed or a gradient overflowed."""
+    kinds = [(x.numel(), x.dtype) for x in (scale, streak, found_inf)]
+    if kinds != [(1, torch.float32), (1, torch.int32), (1, torch.float32)]:
+        raise Unsupported("its operands are not single numbers of the dtypes that it takes")
+    overflowed, longer, before = found_inf.reshape(()) != 0, streak.reshape(()) + 1, scale.reshape(())
+    is_due, grown = longer == interval, before * growth
+    scale.copy_(torch.where(overflowed, before * backoff, torch.where(is_due & (grown < math.inf), grown, before)))
+    streak.copy_(longer.masked_fill(overflowed | is_due, 0))
+    return scale

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import interrupts
+from ..accelerator import kernels as iree_device
 from ..backends.resolving import DeviceLike, resolve
 from ..compat import torch as internals
 from ..compat.torch import Op
@@ -93,6 +94,8 @@ class _Ops(Mode, internals.TorchDispatchMode):
         if any(map(_has_own_dispatch, types)):
             return NotImplemented  # The subclass goes first, and its own ops come here.
         tensors = [x for x in flatten((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if iree_device.takes(tensors, kwargs):
+            return self._on_iree_device(op, args, kwargs)
         device = next((x._view.layout.device for x in tensors if isinstance(x, DeviceTensor)), None)
         if device is not None:
             run = functools.partial(op, *args, **kwargs)
@@ -114,6 +117,20 @@ class _Ops(Mode, internals.TorchDispatchMode):
             return run()
         finally:
             state.busy = False
+
+    def _on_iree_device(self, op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Watchers see the call on the wrapped tensors that stand in for the device's."""
+
+        def watched(args: tuple, kwargs: dict[str, Any], device: Device, run: Callable[[], Any]) -> Any:
+            for watcher in state.watchers:
+                run = functools.partial(watcher, OpCall(op, args, kwargs, device), run)
+            return run()
+
+        if (expand := iree_device.expansion(op)) is not None:
+            with self:
+                return expand(*args, **kwargs)
+        with suspended():
+            return iree_device.run(op, args, kwargs, watched) if iree_device.computes(op) else op(*args, **kwargs)
 
 
 class _WatchedOps(_Ops):

@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     run.add_argument("--lowering", choices=LOWERINGS, help="(default: EAGER_IREE_LOWERING or tuned)")
     add_iree_flag(run)
+    run.add_argument("--as-cuda", action="store_true", help="let the device stand in for CUDA, and leave the CPU alone")
     run.add_argument("--fuse", action="store_true", help="defer ops and fuse them")
     run.add_argument("--strict", action="store_true", help="raise instead of running an op in PyTorch")
     run.add_argument("--lockstep", action="store_true", help="check each op against PyTorch")
@@ -73,7 +74,8 @@ def _run(argv: list[str]) -> int:
     if not given.is_module and not os.path.exists(script[0]):
         parser.error(f"there is no file {script[0]!r}")
     words = [word for word in argv[1 : -len(script)] if word not in ("-m", "--")]
-    choices = Choices(given.device, given.fuse, given.strict, given.lockstep, given.lowering, given.iree_flag, words)
+    switches = given.fuse, given.strict, given.lockstep
+    choices = Choices(given.device, *switches, given.lowering, given.iree_flag, words, given.as_cuda)
     return run_on_device(script[0], script[1:], choices, given.is_module)
 
 

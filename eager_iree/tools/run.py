@@ -22,6 +22,7 @@ from ..runtime import observe
 from ..tensor.enable import OpCall, enable, watch
 from ..tensor.state import process
 from . import children, loading
+from .as_cuda import as_cuda
 from .lockstep import lockstep
 from .source_lines import user_line
 
@@ -149,6 +150,7 @@ class Choices(NamedTuple):
     lowering: str | None = None
     iree_flags: Sequence[str] = ()
     words: Sequence[str] = ()
+    as_cuda: bool = False
 
 
 def _remarks(profile: Profile, started: children.Children) -> Iterator[str]:
@@ -168,7 +170,8 @@ def _session(choices: Choices, title: str = "eager_iree") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(_everywhere(choices.lowering, fuse=choices.fuse, strict=choices.strict))
         device, flags = choices.device, choices.iree_flags
-        stack.enter_context(enable(EagerModeIREELinalgOnTensorsBackend(device, iree_flags=flags) if flags else device))
+        place = as_cuda if choices.as_cuda else enable
+        stack.enter_context(place(EagerModeIREELinalgOnTensorsBackend(device, iree_flags=flags) if flags else device))
         stack.enter_context(watch(profile))
         report = stack.enter_context(lockstep()) if choices.lockstep else None
         stack.enter_context(children.following(started))

@@ -39,6 +39,7 @@ def _parse():
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
     add("--device", help="an IREE device (default: EAGER_IREE_DEVICE, or cpu)")
+    add("--accelerator", action="store_true", help="use eager_iree.device(), not wrapped tensors")
     add("--columns", "--dtypes", default="float32", help="dtypes, 'gradients' and 'upstream', with commas; or 'all'")
     add("--match", default="", help="a regular expression to search for in entries' names")
     add("--every", type=int, default=1, help="take every Nth entry")
@@ -81,13 +82,14 @@ def _work(options):
     from eager_iree.lowering import metadata
 
     from ..backends.numpy_backend import NumpyBackend
+    from ..iree_device.sweep import DeviceTrial
     from .cases import ENTRIES, applies
-    from .judge import device_for, judge
+    from .judge import Trial, device_for, judge
 
     faulthandler.enable()
     if options.large or options.metadata:
         metadata.SMALL = 0
-    known = _read(options.results)
+    known, trial = _read(options.results), DeviceTrial if options.accelerator else Trial
     for column in options.columns:
         device = device_for(column, NumpyBackend() if options.metadata else options.device)
         names = [name for name, entry in ENTRIES.items() if applies(entry, column) and re.search(options.match, name)]
@@ -98,7 +100,8 @@ def _work(options):
         for group in groups + [new[i : i + _GROUP] for i in range(0, len(new), _GROUP)]:
             _record(options, column, dict.fromkeys(group, ("running" if len(group) > 1 else "alone", "")))
             faulthandler.dump_traceback_later(options.timeout, exit=True)
-            verdicts = judge(group, column, options.samples, options.forms.split(","), device, not options.metadata)
+            forms = options.forms.split(",")
+            verdicts = judge(group, column, options.samples, forms, device, not options.metadata, trial)
             _record(options, column, verdicts)
             for name, verdict in verdicts.items():
                 if text := surprise(name, column, *verdict):

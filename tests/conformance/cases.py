@@ -45,7 +45,7 @@ def tensors_in(value):
 
 
 def is_strided(tensor):
-    return tensor.layout is torch.strided and tensor.is_cpu and not tensor.is_nested
+    return tensor.layout is torch.strided and tensor.device.type in ("cpu", "iree") and not tensor.is_nested
 
 
 def copied(arguments, place):

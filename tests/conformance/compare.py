@@ -30,7 +30,7 @@ def snapshot(value):
         if not is_strided(x):
             return x.detach() if x.is_meta else x.detach().to_dense(), None
         strides = [stride for size, stride in zip(x.shape, x.stride()) if size > 1] if x.numel() else []
-        return eager_iree.unwrap(x.detach()), strides
+        return x.detach().cpu() if x.device.type == "iree" else eager_iree.unwrap(x.detach()), strides
 
     return [read(leaf) for leaf in tree_leaves(value)]
 

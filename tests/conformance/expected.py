@@ -18,7 +18,7 @@ _TABLE = {
     "makes complex numbers": "cdouble cfloat chalf complex polar",
     "takes or makes a sparse tensor": "sparse.mm.reduce sparse.sampled_addmm to_sparse",
     "is a custom op outside ATen": """
-        nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none
+        nn.functional.linear_cross_entropy.chunked? nn.functional.linear_cross_entropy.chunked_none?
     """,
     "has no rule": "hash_tensor histogramdd _segment_reduce.lengths@gradients _segment_reduce.offsets@gradients",
     "needs a factorisation for spectral and nuclear norms": """

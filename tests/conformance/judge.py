@@ -41,6 +41,10 @@ def _run(case, place, arguments=None):
         return error
 
 
+def _is_placed(tensor):
+    return isinstance(tensor, eager_iree.TorchMLIRTensor) or tensor.device.type == "iree"
+
+
 def _in_float64(case):
     def widen(x):
         if isinstance(x, torch.dtype):
@@ -109,13 +113,16 @@ class Trial:
         self.entry, self.outcomes, self._values = ENTRIES[name], [], values
         self._column, self._late_errors, self.decomposed = column, [], {}
         self.reasons, self.reached, self.runs, self.draws = {}, False, False, False
-        self._place = functools.partial(eager_iree.wrap, device=device)
+        self._place = self._placer(device)
         for case in cases_of(self.entry, column, limit, forms):
             expected = _run(case, lambda tensor: tensor)
             valid = not isinstance(expected, Exception)
             self.runs |= valid and not case.label.startswith("error")
             if not (valid and case.label.startswith("error")):
                 self.outcomes.append((case, self._launch(case, valid), expected))
+
+    def _placer(self, device):
+        return functools.partial(eager_iree.wrap, device=device)
 
     def _launch(self, case, valid):
         draws, taken_apart = sum(counters.random_draws.values()), _decomposed(self._column)
@@ -127,7 +134,7 @@ class Trial:
                 self.reasons[op] = reason
             with eager_iree.options(strict=False):
                 actual = _run(case, self._place)
-        self.reached |= valid and any(isinstance(x, eager_iree.TorchMLIRTensor) for x in tensors_in(actual))
+        self.reached |= valid and any(_is_placed(x) for x in tensors_in(actual))
         self.draws |= sum(counters.random_draws.values()) > draws
         self.decomposed |= dict(_decomposed(self._column) - taken_apart) if valid else {}
         return actual
@@ -151,7 +158,7 @@ class Trial:
         if costs["launches"]:
             return "iree"
         results = [] if isinstance(outcome, Exception) else tensors_in(outcome[0])
-        if not costs["sent"] or not any(isinstance(x, eager_iree.TorchMLIRTensor) and x.numel() for x in results):
+        if not costs["sent"] or not any(_is_placed(x) and x.numel() for x in results):
             return "view"
         return "noise" if costs["draws"] and _is_pure_noise(case) else "host"
 
@@ -193,14 +200,14 @@ def device_for(column, device):
     return eager_iree.EagerModeIREELinalgOnTensorsBackend(device, lowering="upstream")
 
 
-def judge(names, column, limit, forms=FORMS, device=None, values=True):
+def judge(names, column, limit, forms=FORMS, device=None, values=True, trial=Trial):
     """Each entry's status and note. Without `values`, only errors, dtypes, shapes and strides are compared."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trials = {name: Trial(name, column, limit, forms, device, values) for name in names}
+        trials = {name: trial(name, column, limit, forms, device, values) for name in names}
         verdicts = {name: trial.verdict() for name, trial in trials.items()}
     # A deferred op's error may surface in the entry after it.
     for name, (status, note) in verdicts.items():
         if len(names) > 1 and (status == "uncompiled" or (status == "wrong" and "Compile" in note)):
-            verdicts |= judge([name], column, limit, forms, device, values)
+            verdicts |= judge([name], column, limit, forms, device, values, trial)
     return verdicts

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 
+#include "device.h"
 #include "program.h"
 #include "tensor.h"
 
@@ -12,7 +13,18 @@ namespace eager_iree {
 namespace {
 
 // Each item of a key starts with one of these.
-enum Tag : int64_t { kNone, kOurs, kPlain, kList, kText, kDevice, kDefault, kStatic, kDynamic = kStatic + 3 };
+enum Tag : int64_t {
+  kNone,
+  kOurs,
+  kOnDevice,
+  kPlain,
+  kList,
+  kText,
+  kDevice,
+  kDefault,
+  kStatic,
+  kDynamic = kStatic + 3
+};
 
 constexpr size_t kFewOperands = 16;
 
@@ -70,6 +82,11 @@ bool Call::scan(const c10::IValue& value, Number* dynamic) {
     key.append(text.begin(), text.end());
   } else if (value.isDevice()) {
     key.append({kDevice, static_cast<int64_t>(value.toDevice().type()), value.toDevice().index()});
+    if (value.toDevice().type() == accelerator::kType) {
+      index = accelerator::checked_index(value.toDevice().index());
+      device = accelerator::device_at(index);
+      key.push_back(word_of(device));
+    }
   } else {
     return false;
   }
@@ -92,7 +109,8 @@ bool Call::scan_tensor(const c10::TensorImpl& tensor, Number* dynamic) {
     if (package().storage.exported.get(storage) != Py_None) return false;
     PyObject* own_device = package().storage.device.get(storage);
     device = device ? device : own_device;
-    key.append({kOurs, word_of(own_device)});
+    if (!tensor.is_cpu()) index = tensor.device().index();
+    key.append({tensor.is_cpu() ? kOurs : kOnDevice, word_of(own_device)});
   } else if (is_plain(tensor)) {
     has_plain = true;
     key.push_back(kPlain);

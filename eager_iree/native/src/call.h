@@ -41,6 +41,8 @@ class Call {
   c10::SmallVector<Number, 8> numbers;
   // That of the first of our tensors.
   PyObject* device = nullptr;
+  // Of the `iree` device that its results are on, or -1 if they are wrapped tensors.
+  c10::DeviceIndex index = -1;
   bool has_plain = false;
 
  private:

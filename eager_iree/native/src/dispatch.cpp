@@ -41,13 +41,17 @@ class Interceptor : public c10::OperatorKernel {
   }
 
   void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, Stack* stack) {
+    run(op, stack, [&] { to_python_.callBoxed(op, keys, stack); });
+  }
+
+  void run(const c10::OperatorHandle& op, Stack* stack, c10::function_ref<void()> in_python) const {
     Miss miss{this, {}};
     if (!c10::impl::TorchDispatchModeTLS::stack_len() && repeat(op, *stack, miss)) return;
     struct Restore {
       const Miss* outer;
       ~Restore() { pending = outer; }
     } restore{std::exchange(pending, &miss)};
-    to_python_.callBoxed(op, keys, stack);
+    in_python();
   }
 
   Call scan(std::span<const c10::IValue> arguments) const { return Call(this, parameters_, arguments); }
@@ -212,12 +216,25 @@ void register_for_good(const c10::OperatorHandle& op, DispatchKey key, std::uniq
       "registered by eager_iree"));
 }
 
+std::unordered_map<c10::OperatorName, const Interceptor*>& interceptors() {
+  static auto* table = new std::unordered_map<c10::OperatorName, const Interceptor*>;
+  return *table;
+}
+
 }  // namespace
+
+const c10::OperatorKernel* interceptor_of(const c10::OperatorHandle& op) { return interceptors()[op.operator_name()]; }
+
+void repeat_or(const c10::OperatorKernel* interceptor, const c10::OperatorHandle& op, Stack& stack,
+               c10::function_ref<void()> in_python) {
+  interceptor ? static_cast<const Interceptor*>(interceptor)->run(op, &stack, in_python) : in_python();
+}
 
 void intercept(const std::string& name, const std::string& overload, Route route, const std::vector<bool>& dynamic) {
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   if (op.hasKernelForDispatchKey(DispatchKey::Python)) return;
   auto interceptor = std::make_unique<Interceptor>(op, route, dynamic);
+  interceptors()[op.operator_name()] = interceptor.get();
   const Interceptor& registered = *interceptor;
   register_for_good(op, DispatchKey::Python, std::move(interceptor));
   if ((route == Route::kPlanned || route == Route::kRead) && AutogradBypass::suits(op)) {

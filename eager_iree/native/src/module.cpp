@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "call.h"
+#include "device.h"
 #include "dispatch.h"
 #include "pool.h"
 #include "region.h"
@@ -208,4 +209,5 @@ PYBIND11_MODULE(eager_iree_core, module) {
   eager_iree::bind_regions(module);
   eager_iree::bind_tensors(module);
   eager_iree::bind_dispatch(module);
+  eager_iree::accelerator::bind(module);
 }

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "call.h"
+#include "device.h"
 #include "region.h"
 #include "transfer.h"
 
@@ -58,7 +59,10 @@ bool Plan::run(const Call& call, std::vector<c10::IValue>& stack, size_t argumen
   size_t made = 0;
   auto next_result = [&] {
     const Layout& layout = results[made];
-    return make_tensor(job.storages[job.operands + made++].ptr(), layout.sizes, layout.strides, 0, layout.dtype);
+    PyObject* storage = job.storages[job.operands + made++].ptr();
+    return call.index < 0
+               ? make_tensor(storage, layout.sizes, layout.strides, 0, layout.dtype)
+               : accelerator::make_tensor(storage, layout.sizes, layout.strides, 0, layout.dtype, call.index);
   };
   c10::SmallVector<c10::IValue, 4> returned;
   for (const auto& [kind, number] : returns) {

@@ -6,6 +6,8 @@
 
 #include <cstring>
 
+#include "device.h"
+
 namespace eager_iree {
 namespace {
 
@@ -54,10 +56,12 @@ size_t size_of(PyObject* storage) { return PyLong_AsSize_t(package().storage.nby
 PyObject* storage_of(const c10::TensorImpl& tensor) {
   if (!tensor.has_storage()) return nullptr;
   const c10::DataPtr& pointer = tensor.unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  return pointer.get_deleter() == &drop_storage ? static_cast<PyObject*>(pointer.get_context()) : nullptr;
+  return pointer.get_deleter() == &drop_storage ? static_cast<PyObject*>(pointer.get_context())
+                                                : accelerator::held_storage(pointer);
 }
 
 PyObject* own_storage(const c10::TensorImpl& tensor) {
+  if (!tensor.is_python_dispatch()) return tensor.is_cpu() ? nullptr : storage_of(tensor);
   PyObject* object = tensor.pyobj_slot()->load_pyobj();
   return object && py::type::handle_of(object).is(package().tensor_type) ? storage_of(tensor) : nullptr;
 }

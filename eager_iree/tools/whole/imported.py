@@ -9,6 +9,8 @@ from torch import fx
 from torch_mlir import ir
 from torch_mlir.extras.fx_importer import FxImporter
 
+from ...accelerator.indices import is_ours
+from ...accelerator.twins import twin_of
 from ...backends.modules import blame
 from ...compat.torch import Op
 from ...compat.torch_mlir import new_context
@@ -42,10 +44,13 @@ class _Draw(NamedTuple):
         def real(x: Any) -> Any:
             if not isinstance(x, torch.Tensor):
                 return sizes.of(x)
-            return torch.empty_strided(sizes.of(tuple(x.shape)), sizes.of(x.stride()), dtype=x.dtype, device="cpu")
+            return torch.empty_strided(sizes.of(tuple(x.shape)), sizes.of(x.stride()), dtype=x.dtype, device=x.device)
 
+        drawn = self.op(*fx.node.map_aggregate(self.args, real), **fx.node.map_aggregate(self.kwargs, real))
+        if is_ours(drawn):  # It comes from the device's own generator.
+            return twin_of(drawn)
         counters.random_draws[str(self.op)] += 1
-        return self.op(*fx.node.map_aggregate(self.args, real), **fx.node.map_aggregate(self.kwargs, real))
+        return drawn
 
 
 class Reference(NamedTuple):
@@ -64,7 +69,7 @@ def _is_one_of(node: fx.Node, ops: Iterable[Any]) -> bool:
     return node.target in ops or getattr(node.target, "overloadpacket", None) in ops
 
 
-def _is_random(op: Any) -> bool:
+def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and not any(x in str(op) for x in _MAY_DRAW)
 
 
@@ -106,7 +111,7 @@ class ImportedGraph:
                 drawn.meta["val"] = value_of(node)
                 node.replace_all_uses_with(drawn)
                 graph.erase_node(node)
-            elif _is_random(node.target):
+            elif is_random(node.target):
                 raise self._unimportable(node, "the numbers that it draws depend on values in the graph")
         return draws
 
