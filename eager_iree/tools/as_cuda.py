@@ -69,7 +69,15 @@ class _Devices(torch.overrides.TorchFunctionMode):
             kwargs = {**kwargs, "device": _translated(kwargs["device"])}
         if function is torch.device or function is torch.Tensor.to or function is internals.parse_to:
             args = [_translated(value) for value in args]
+        if function is torch.Tensor.type and len(args) > 1 and (kind := _legacy_kind(args[1])):
+            return _to_device(args[0]).to(getattr(torch, kind).dtype)
         return function(*args, **kwargs)
+
+
+def _legacy_kind(value: object) -> str | None:
+    """``FloatTensor`` for `torch.cuda.FloatTensor`, or for that name."""
+    name = f"{value.__module__}.{value.__name__}" if isinstance(value, type) else str(value)
+    return name.removeprefix("torch.cuda.") if name.startswith("torch.cuda.") else None
 
 
 def _to_device(tensor: torch.Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> torch.Tensor:
@@ -96,6 +104,17 @@ def _properties(device: Any = None) -> SimpleNamespace:
     return SimpleNamespace(**known, major=major, minor=minor, multi_processor_count=torch.get_num_threads())
 
 
+def _memory_summary(device: Any = None, abbreviated: bool = False) -> str:
+    now, peak = torch_iree.memory_allocated(device), torch_iree.max_memory_allocated(device)
+    return f"{torch_iree.get_device_name(device)}: tensors hold {now:,} bytes, and have held {peak:,}"
+
+
+def _on_one_device(parallel: torch.nn.DataParallel, *args: Any, **kwargs: Any) -> Any:
+    """There is nothing to split a batch among."""
+    args, kwargs = internals.tree_map_only(torch.Tensor, _to_device, (args, kwargs))
+    return parallel.module(*args, **kwargs)
+
+
 def _legacy_constructor(on_host: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda *args, device=None: _to_device(on_host(*args), device)
 
@@ -105,6 +124,7 @@ def _replace_module() -> None:
     ours |= {"is_available": lambda: True, "is_initialized": lambda: True, "mem_get_info": _memory_info}
     ours |= {"get_device_properties": _properties, "get_device_capability": lambda device=None: _CAPABILITY}
     ours |= {"is_current_stream_capturing": lambda: False, "ipc_collect": lambda: None}
+    ours["memory_summary"] = _memory_summary
     ours["reset_max_memory_allocated"] = torch_iree.reset_peak_memory_stats
     ours |= {name: _refusing("a CUDA graph") for name in ("CUDAGraph", "graph", "make_graphed_callables")}
     ours |= {f"{kind}Tensor": _legacy_constructor(getattr(torch, f"{kind}Tensor")) for kind in _LEGACY_TYPES}
@@ -140,6 +160,7 @@ def _replace_the_rest() -> None:
     is_cuda = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
     torch.Tensor.is_cuda = property(_for_the_script(is_ours, is_cuda))  # type: ignore[assignment, misc]
     torch.Tensor.cuda = _to_device  # type: ignore[method-assign, assignment]
+    torch.nn.DataParallel.forward = _on_one_device  # type: ignore[method-assign, assignment]
     torch.Generator = _class_for_the_script(_translating(torch.Generator), torch.Generator)  # type: ignore[misc, assignment]
     torch.autocast.__init__ = _translating(torch.autocast.__init__)  # type: ignore[method-assign]
     scaler = _translating(torch.amp.GradScaler.__init__)

@@ -39,6 +39,9 @@ torch.testing.assert_close(model.bias.tolist(), [value - 0.3 for value in before
 generator = torch.Generator(device="cuda").manual_seed(0)
 assert isinstance(generator, torch.Generator) and torch.rand(8, device="cuda", generator=generator).is_cuda
 assert torch.cuda.FloatTensor([1]).device == torch.ones(1).to(0).device == device
+for kind in (torch.cuda.HalfTensor, "torch.cuda.HalfTensor"):
+    assert torch.ones(1).type(kind).type() == "torch.iree.HalfTensor"
+assert nn.DataParallel(nn.Identity())(torch.ones(2)).is_cuda and "bytes" in torch.cuda.memory_summary()
 
 torch.save(torch.ones(2), f"{sys.argv[1]}/saved")
 made = [torch.load(f"{sys.argv[1]}/saved", map_location="cuda")]

@@ -62,6 +62,7 @@ def test_continuous_distributions(device, fill, distribution, dtype):
     [
         (lambda d: torch.randint(-2, 3, (COUNT,), device=d) + 2, [0.2] * 5),
         (lambda d: torch.empty(COUNT, device=d).bernoulli_(0.3), [0.7, 0.3]),
+        (lambda d: torch.full((COUNT,), 0.1, device=d).bernoulli(), [0.9, 0.1]),
         (lambda d: functional.dropout(torch.ones(COUNT, device=d), 0.2) != 0, [0.2, 0.8]),
         (lambda d: torch.empty(COUNT, device=d).geometric_(0.5).cpu().clamp(max=3) - 1, [0.5, 0.25, 0.25]),
         (lambda d: torch.tensor([1.0, 3, 4], device=d).multinomial(COUNT, True), [1 / 8, 3 / 8, 4 / 8]),

@@ -102,6 +102,16 @@ def test_autocast_and_the_scaler(device):
     assert model.bias.grad.tolist() == [1.5] * 4
 
 
+def test_the_scale_grows_and_shrinks_as_on_the_cpu(device):
+    def scales(place):
+        scale, streak = torch.tensor(2.0**126, device=place), torch.tensor(0, dtype=torch.int32, device=place)
+        for overflowed in (0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0):
+            torch._amp_update_scale_(scale, streak, torch.tensor(overflowed, device=place), 2.0, 0.5, 2)
+            yield scale.item(), streak.item()
+
+    assert list(scales(device)) == list(scales("cpu"))
+
+
 def test_lockstep(device, fuse):
     model, x = mlp().to(device), torch.ones(3, 4, device=device)
     for _ in range(REPEATS):
