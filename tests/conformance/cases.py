@@ -101,7 +101,7 @@ def _with_gradients(entry, sample):
         results = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
         inputs = [tensor for tensor in tensors_in((x, args, kwargs)) if tensor.requires_grad]
         generator = torch.Generator().manual_seed(0)
-        seeds = [place(torch.randn(y.shape, generator=generator).to(y.dtype)).to(y.device) for y in results]
+        seeds = [place(torch.randn(y.shape, generator=generator).to(y.dtype)) for y in results]
         found = torch.autograd.grad(results, inputs, seeds, allow_unused=True) if results else ()
         # PyTorch differentiates `ormqr` by another formula for any tensor subclass, with other strides.
         return [gradient.contiguous() for gradient in found] if entry.name == "ormqr" else found

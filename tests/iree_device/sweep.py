@@ -32,6 +32,7 @@ class DeviceTrial(Trial):
         x, args, kwargs = case.arguments
         if str(kwargs.get("device")) == "cpu":
             kwargs = kwargs | {"device": self._device}
+        args = tuple(self._device if isinstance(a, str | torch.device) and str(a) == "cpu" else a for a in args)
         return case._replace(arguments=(x, args, kwargs))
 
     def _difference(self, case, actual, expected):
