@@ -290,7 +290,7 @@ def without_modes(kind: type) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for stack in stacks:
             before = refill(stack, lambda modes: [mode for mode in modes if not isinstance(mode, kind)])
-            undo.callback(refill, stack, lambda _, before=before: before)
+            undo.callback(refill, stack, functools.partial(lambda kept, _: kept, before))
         yield
 
 
@@ -324,7 +324,7 @@ def with_parts(tensor: Any, parts: dict[str, torch.Tensor]) -> torch.Tensor:
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
 
 
-def is_seen_elsewhere(memory: torch.UntypedStorage) -> bool:
+def is_seen_elsewhere(memory: Any) -> bool:
     """Whether writes reach another process or a file. `is_shared` is true of a file's private mapping too."""
     try:
         return memory.is_shared() and (memory._get_filename() is not None or memory._get_shared_fd() >= 0)
@@ -334,7 +334,7 @@ def is_seen_elsewhere(memory: torch.UntypedStorage) -> bool:
 
 def is_held_only_by_python(tensor: torch.Tensor) -> bool:
     """False if a view, a graph or other C++ code refers to it."""
-    return tensor._use_count() == 1
+    return tensor._use_count() == 1  # type: ignore[attr-defined]
 
 
 def exchange(first: torch.Tensor, second: torch.Tensor) -> None:
@@ -349,7 +349,7 @@ def tensor_text(values: torch.Tensor, name: str, original: torch.Tensor, content
     from torch._tensor_str import _add_suffixes
 
     shown = values if name == "tensor" else torch._C.TensorBase.as_subclass(values, _class_named(name))
-    text = torch.Tensor.__repr__(shown, tensor_contents=contents)
+    text = torch.Tensor.__repr__(shown, tensor_contents=contents)  # type: ignore[call-arg]
     if original.grad_fn is not None:
         node = type(original.grad_fn).__name__
         suffix = f"grad_fn=<{original.grad_fn.name().rpartition('::')[2] if node == 'CppFunction' else node}>"

@@ -46,7 +46,7 @@ class Share:
         self.device, self.needed = device, 0
         self.handle: Callable[[], torch.UntypedStorage | None] = lambda: None
         self.between_processes: torch.UntypedStorage | None = None
-        self._leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
+        self._leases: set[weakref.ref[_Lease]] = set()
         self._show(storage)
 
     def _show(self, storage: Storage) -> None:
@@ -57,7 +57,8 @@ class Share:
     def _copy(self, storage: Storage) -> np.ndarray:
         if not storage.nbytes:
             return np.empty(0, np.uint8)
-        fresh, kept = self.device.download(storage.data, 0, storage.nbytes).numpy(), _addressed.get(storage)
+        with internals.unobserved():
+            fresh, kept = self.device.download(storage.data, 0, storage.nbytes).numpy(), _addressed.get(storage)
         if kept is None or len(kept) != len(fresh):
             return fresh
         kept[:] = fresh
@@ -72,10 +73,13 @@ class Share:
     def in_use(self) -> bool:
         return bool(self._leases) or self.between_processes is not None or len(self.memory) < self.needed
 
-    def lend(self) -> torch.UntypedStorage:
+    def lend_bytes(self) -> np.ndarray:
         lease = _Lease(self._array, self.memory)
-        self._leases.add(lease)
-        return torch.from_numpy(np.asarray(lease)).untyped_storage()
+        self._leases.add(weakref.ref(lease, self._leases.discard))
+        return np.asarray(lease)
+
+    def lend(self) -> torch.UntypedStorage:
+        return torch.from_numpy(self.lend_bytes()).untyped_storage()
 
     def keep_address(self, storage: Storage) -> None:
         if self._array is None:
@@ -110,7 +114,6 @@ class Share:
 
 
 def share(storage: Storage, device: Device) -> Share:
-    """Its callers are `unobserved`."""
     if storage.exported is None:
         queue.finish()
         device.synchronize()

@@ -41,7 +41,7 @@ def _unseen(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _base() -> type:
-    class Labelled(DeviceTensor.concrete):  # type: ignore[name-defined]
+    class Labelled(DeviceTensor.concrete):  # type: ignore[name-defined, valid-type, misc]
         elem = backend = _Absent()
 
         @classmethod
@@ -56,7 +56,7 @@ def _base() -> type:
 
         @_view.setter
         def _view(self, view: View) -> None:
-            vars(self)["_view"] = view
+            self.__dict__["_view"] = view
 
     # Only now, since PyTorch turns it off in each new class that has a `__torch_dispatch__`.
     Labelled.__torch_function__ = vars(torch.Tensor)["__torch_function__"]
@@ -65,7 +65,7 @@ def _base() -> type:
     return Labelled
 
 
-def _label(kind: type) -> type:
+def _label(kind: type) -> Any:
     return vars(kind).get(_LABEL, kind)
 
 

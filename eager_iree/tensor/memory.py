@@ -6,6 +6,7 @@ import operator
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 
 from .. import interrupts
@@ -17,6 +18,7 @@ from ..dispatch import sharing, transfer
 from ..dispatch.wrapper import DeviceTensor
 from .labels import label_of, make_subclass
 
+_NUMPY = {getattr(torch, name): np.dtype(name) for name in "bool uint8 int32 int64 float16 float32 float64".split()}
 # `torch.save` knows the tensors that share a storage by its object.
 _saved: weakref.WeakKeyDictionary[Storage, weakref.ref[torch.UntypedStorage]] = weakref.WeakKeyDictionary()
 
@@ -95,6 +97,20 @@ def alias(tensor: DeviceTensor) -> torch.Tensor:
     storage, layout, _ = tensor._view
     with internals.unobserved():
         return laid_over(sharing.share(storage, layout.device).lend(), tensor).requires_grad_(tensor.requires_grad)
+
+
+@interrupts.held
+def array(tensor: DeviceTensor, force: bool) -> np.ndarray:
+    """`alias(tensor).numpy()`. A loop may ask for each small result, so the usual case makes no tensor."""
+    storage, layout, _ = view = tensor._view
+    if layout.dtype not in _NUMPY or layout.lazy is not None or not layout.nbytes or tensor.requires_grad:
+        plain = alias(tensor)
+        with internals.unobserved():
+            return plain.numpy(force=force)
+    share, (start, stop) = sharing.share(storage, layout.device), sharing.extent(view)
+    share.check(stop)
+    strides = [stride * layout.dtype.itemsize for stride in layout.strides]
+    return np.ndarray(layout.shape, _NUMPY[layout.dtype], share.lend_bytes(), start, strides)
 
 
 def present_bytes(storage: Storage, device: Device) -> torch.UntypedStorage:

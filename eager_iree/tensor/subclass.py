@@ -104,9 +104,7 @@ class TorchMLIRTensor(DeviceTensor):
     def numpy(self, *, force: bool = False) -> Any:
         """The array shares the tensor's values. While it lives, ops on that storage are not deferred."""
         counters.host_reads += 1
-        plain = memory.alias(self)
-        with internals.unobserved():
-            return plain.numpy(force=force)
+        return memory.array(self, force)
 
     def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
         counters.host_reads += 1
