@@ -5,7 +5,9 @@ The exceptions are the imports of tracers in `tools/whole`, which take seconds a
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -248,3 +250,213 @@ def intercept_autocast(library: torch.library.Library, op: Op, kernel: Callable[
         return kernel(lambda: op.redispatch(keys.remove(_Key.AutocastCPU), *args, **kwargs), *args, **kwargs)
 
     library.impl(op, intercept, "AutocastCPU", with_keyset=True)
+
+
+# A tensor's storage as C++ sees it, whatever its class says.
+own_storage = torch._C.TensorBase.untyped_storage
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_any_functions = torch._C.DisableTorchFunction
+
+
+def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """PyTorch swaps only storages of one size, or with an empty one."""
+    spare = torch.UntypedStorage(0)
+    for a, b in ((first, spare), (first, second), (second, spare)):
+        a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+
+
+def is_tracing_ops() -> bool:
+    """True while a tracer records ops, or runs them on fake tensors. Its modes come after all others."""
+    keys = torch._C._TorchDispatchModeKey
+    return is_faking() or torch._C._get_dispatch_mode(keys.PROXY) is not None
+
+
+@contextlib.contextmanager
+def without_modes(kind: type) -> Iterator[None]:
+    """Takes the dispatch modes and function modes of one class off their stacks."""
+    C = torch._C
+    stacks = (
+        (C._len_torch_dispatch_stack, lambda: C._pop_torch_dispatch_stack(None), C._push_on_torch_dispatch_stack),
+        (C._len_torch_function_stack, C._pop_torch_function_stack, C._push_on_torch_function_stack),
+    )
+
+    def refill(stack: Any, choose: Callable[[list[Any]], list[Any]]) -> list[Any]:
+        length, pop, push = stack
+        found = [pop() for _ in range(length())][::-1]
+        for mode in choose(found):
+            push(mode)
+        return found
+
+    with contextlib.ExitStack() as undo:
+        for stack in stacks:
+            before = refill(stack, lambda modes: [mode for mode in modes if not isinstance(mode, kind)])
+            undo.callback(refill, stack, functools.partial(lambda kept, _: kept, before))
+        yield
+
+
+def beneath_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """What `torch.func` has wrapped. A batch stays as it is, since it has no one value."""
+    functorch = torch._C._functorch
+    while _transforms() and functorch.is_functorch_wrapped_tensor(tensor) and not functorch.is_batchedtensor(tensor):
+        if functorch.is_functionaltensor(tensor):
+            torch._sync(tensor)
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """How a tensor of a subclass comes to be an instance of `Parameter`."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+def has_parts(tensor: torch.Tensor) -> bool:
+    return torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor)
+
+
+def parts_of(tensor: Any) -> dict[str, torch.Tensor]:
+    parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {name: part for name, part in parts.items() if isinstance(part, torch.Tensor)}
+
+
+def with_parts(tensor: Any, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names} | parts
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def is_seen_elsewhere(memory: Any) -> bool:
+    """Whether writes reach another process or a file. `is_shared` is true of a file's private mapping too."""
+    try:
+        return memory.is_shared() and (memory._get_filename() is not None or memory._get_shared_fd() >= 0)
+    except RuntimeError:  # It is shared by name, and has no descriptor.
+        return True
+
+
+def is_held_only_by_python(tensor: torch.Tensor) -> bool:
+    """False if a view, a graph or other C++ code refers to it."""
+    return tensor._use_count() == 1  # type: ignore[attr-defined]
+
+
+def exchange(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each object becomes the other tensor. Unlike `swap_tensors`, it does not mind weak references."""
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+
+
+def tensor_text(values: torch.Tensor, name: str, original: torch.Tensor, contents: str | None) -> str:
+    """What PyTorch would print for a tensor of the class `name`, with these values and `original`'s history."""
+    from torch._tensor_str import _add_suffixes
+
+    shown = values if name == "tensor" else torch._C.TensorBase.as_subclass(values, _class_named(name))
+    text = torch.Tensor.__repr__(shown, tensor_contents=contents)  # type: ignore[call-arg]
+    if original.grad_fn is not None:
+        node = type(original.grad_fn).__name__
+        suffix = f"grad_fn=<{original.grad_fn.name().rpartition('::')[2] if node == 'CppFunction' else node}>"
+    elif original.requires_grad:
+        suffix = "requires_grad=True"
+    else:
+        return text
+    return _add_suffixes(text[:-1], [suffix], len(name) + 1, force_newline=False)
+
+
+@functools.cache
+def _class_named(name: str) -> type[torch.Tensor]:
+    return type(name, (torch.Tensor,), {"__torch_function__": no_torch_function})
+
+
+def op_named(name: str, overload: str) -> Op:
+    """The inverse of `full_name`."""
+    namespace, _, base = name.partition("::")
+    return getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+
+
+def has_cpu_kernel(op: Op) -> bool:
+    return _kernel(op, _Key.CPU) is not None
+
+
+def is_dense_and_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is strided, and no subclass or transform stands between it and its memory."""
+    is_dense = tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return is_dense and not (has_own_dispatch(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def custom_device_type() -> str | None:
+    """The name of the one device type that may be registered from outside PyTorch, if one has been."""
+    name = torch._C._get_privateuse1_backend_name()
+    return None if name == "privateuseone" else name
+
+
+def name_custom_device(name: str, module: ModuleType) -> None:
+    torch.utils.rename_privateuse1_backend(name)
+    torch._register_device_module(name, module)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+
+def ops_under_cuda_autocast() -> list[Op]:
+    names = [name.partition(".") for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")]
+    return [op_named(name, overload) for name, _, overload in names if name.startswith("aten::")]
+
+
+def without_device_autocast() -> contextlib.AbstractContextManager:
+    return torch._C._SetExcludeDispatchKeyGuard(_Key.AutocastPrivateUse1, True)  # type: ignore[attr-defined]
+
+
+class _CallersEngine(torch._C._ImperativeEngine):
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return super().run_backward(*args, **kwargs)
+
+
+def keep_backward_on_its_thread() -> None:
+    """Makes backward run on the thread that calls it, for every device, as it does for the CPU.
+
+    The engine counts the devices once, on the first backward, and starts a thread for each. So it has none for a
+    device that is registered later, and once it has started any it refuses to run in a forked child.
+    """
+
+    def first_backward() -> None:
+        torch.ones((), requires_grad=True).backward()
+
+    thread = threading.Thread(target=first_backward)  # It has none of the caller's modes.
+    thread.start()
+    thread.join()
+    hide_from_dynamo(_CallersEngine.run_backward)
+    torch.autograd.Variable._execution_engine = _CallersEngine()
+
+
+def print_from_host(applies: Callable[[torch.Tensor], bool]) -> None:
+    """Makes PyTorch format these tensors from one copy, rather than with a dozen ops on their device."""
+    usual = torch._tensor_str._tensor_str
+
+    def format_values(tensor: torch.Tensor, indent: int) -> str:
+        return usual(tensor.cpu() if applies(tensor) else tensor, indent)
+
+    torch._tensor_str._tensor_str = format_values  # type: ignore[assignment]
+
+
+def wrap_backward(wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Puts a wrapper around every backward pass. It comes after `keep_backward_on_its_thread`."""
+    _CallersEngine.run_backward = wrapper(_CallersEngine.run_backward)  # type: ignore[method-assign]
+
+
+def divert_inductor(applies: Callable[[torch.fx.GraphModule], bool], backend: str) -> None:
+    """Makes plain `torch.compile` use another backend for the graphs to which this applies."""
+    wrapper = torch._TorchCompileInductorWrapper
+    usual = wrapper.__call__
+
+    def compile_graph(self: Any, graph: Any, inputs: list[Any], **kwargs: Any) -> Any:
+        if applies(graph):
+            return torch._dynamo.lookup_backend(backend)(graph, inputs)
+        return usual(self, graph, inputs, **kwargs)
+
+    wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
+
+
+# What `Module.to` reads its arguments with.
+parse_to = torch._C._nn._parse_to
+
+
+def replace_cuda_startup(replacement: Callable[[], None]) -> None:
+    """PyTorch calls it before any use of a CUDA device."""
+    torch.cuda._lazy_init = replacement
