@@ -68,8 +68,6 @@ class Site(NamedTuple):
     def wrap(self, decorator: Callable[[Function], Function], static: bool = False) -> None:
         def change(usual: Function) -> Any:
             wrapper = functools.wraps(usual)(decorator(usual))
-            # TorchScript compiles the function that it finds here.
-            wrapper.__prepare_scriptable__ = lambda: usual  # type: ignore[attr-defined]
             return staticmethod(wrapper) if static else wrapper
 
         self.replace(change)
@@ -79,7 +77,8 @@ AS_SUBCLASS = Site("torch", "Tensor.as_subclass")
 MAKE_SUBCLASS = Site("torch", "Tensor._make_subclass")
 NEW_TENSOR = Site("torch", "Tensor.__new__")
 NEW_PARAMETER = Site("torch.nn", "Parameter.__new__")
-ENCODER_FORWARD = Site("torch.nn", "TransformerEncoder.forward")
+# Not `forward`, which TorchScript compiles from its source.
+CALL_ENCODER = Site("torch.nn", "TransformerEncoder._call_impl")
 
 # They read their arguments' memory.
 READERS = Site("torch", "set_rng_state"), Site("torch.random", "set_rng_state")

@@ -22,7 +22,7 @@ from ..dispatch.reading import from_host, to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..lowering.call import flatten
 from . import guards
-from .state import Mode, setting, state
+from .state import FunctionMode, Mode, setting, state
 
 _aten = torch.ops.aten
 # `Module.to` asks the second whether it may use the first.
@@ -149,7 +149,7 @@ def _expansion(op: Op) -> Callable[..., Any] | None:
     return None if signature_of(op).rules else internals.implicit_kernel(op)
 
 
-class _Functions(Mode, torch.overrides.TorchFunctionMode):
+class _Functions(FunctionMode, torch.overrides.TorchFunctionMode):
     """Notes which function is running, and lets `plain.data = result` go on working, although a plain tensor
     cannot show device memory."""
 

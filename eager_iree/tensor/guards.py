@@ -19,8 +19,8 @@ from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..lowering.call import substitute
 from ..ops.distributions import define_running_total
-from . import encoders, exporting, forking, labels, tracers
-from .state import out_of_the_way
+from . import exporting, forking, labels, tracers
+from .state import FunctionMode, out_of_the_way, state
 
 _SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type.default
 _SET_TO_WINDOW = torch.ops.aten.set_.source_Tensor_storage_offset
@@ -86,6 +86,18 @@ def _reading_through_transforms(method: Callable[..., Any]) -> Callable[..., Any
     return read
 
 
+def _without_function_mode(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Under any function mode an encoder takes its slow path, which does not leave zeros in place of padding."""
+
+    def run(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or state.device is None or self.training:
+            return forward(self, *args, **kwargs)
+        with internals.without_modes(FunctionMode):
+            return forward(self, *args, **kwargs)
+
+    return run
+
+
 @functools.cache
 @interrupts.held
 def install() -> tuple[torch.library.Library, ...]:
@@ -102,10 +114,11 @@ def install() -> tuple[torch.library.Library, ...]:
         library.impl(op, functools.partial(_with_host_indices, op), "AutogradCPU")
     autocast.register(library)
     torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_aliases(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
+    hooks.CALL_ENCODER.wrap(_without_function_mode)
     for site in hooks.READERS:
         site.wrap(_reading_copies)
     for site in hooks.TRANSFORMED_READERS:
         site.wrap(_reading_through_transforms)
-    for part in (encoders, exporting, forking, labels, tracers):
+    for part in (exporting, forking, labels, tracers):
         part.install()
     return library, define_running_total()

@@ -20,6 +20,10 @@ class Mode:
     """Marks our modes among those on PyTorch's stacks."""
 
 
+class FunctionMode(Mode):
+    """Marks the one that sees functions rather than ops."""
+
+
 class _Thread(threading.local):
     device: Device | None = None
     watchers: tuple[Watcher, ...] = ()

@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -43,8 +42,9 @@ def test_a_failed_compile_names_the_op_and_stage_and_reproduces():
         x.sqrt().tolist()
     directory = Path(caught.value.reproducer)
     assert "torch.aten.erfinv" in (directory / "input.mlir").read_text()
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    again = subprocess.run(["sh", directory / "reproduce.sh"], env=os.environ | {"PATH": path}, capture_output=True)
+    again = subprocess.run(
+        ["sh", directory / "reproduce.sh"], env=os.environ | {"PATH": os.defpath}, capture_output=True
+    )
     assert again.returncode != 0
     assert b"failed to legalize" in again.stderr
 

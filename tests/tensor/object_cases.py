@@ -191,6 +191,12 @@ def case_safetensors(put):
     return load(save({"a": ramp(put) + 1, "b": ramp(put, 6)[2:]}))
 
 
+def case_scripting_an_encoder(put):
+    model = put(nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval())
+    with torch.no_grad():
+        return torch.jit.script(model)(put(torch.randn(2, 3, 8)))
+
+
 def case_padding_in_an_encoder(put):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     model, x = put(nn.TransformerEncoder(layer, 1).eval()), put(torch.randn(2, 3, 8))
