@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -16,6 +16,9 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example(name, capsys):
+    if "eager_iree.device(" in EXAMPLES[name]:  # It registers an accelerator for good.
+        assert run_python(EXAMPLES[name]).stdout
+        return
     exec(EXAMPLES[name], {"__name__": "__main__"})
     assert capsys.readouterr().out
 

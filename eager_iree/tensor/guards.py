@@ -55,7 +55,7 @@ def _with_host_indices(op: Op, indices: torch.Tensor, *args: Any, **kwargs: Any)
         )
 
 
-def _exporting_aliases(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
+def _exporting_to_the_host(to_dlpack: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(to_dlpack)
     def export(data: Any, *args: Any, **kwargs: Any) -> Any:
         return to_dlpack(torch.from_dlpack(data.detach()) if isinstance(data, DeviceTensor) else data, *args, **kwargs)
@@ -113,7 +113,7 @@ def install() -> tuple[torch.library.Library, ...]:
     for op in _READ_INDICES:
         library.impl(op, functools.partial(_with_host_indices, op), "AutogradCPU")
     autocast.register(library)
-    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_aliases(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
+    torch.to_dlpack = torch.utils.dlpack.to_dlpack = _exporting_to_the_host(torch.utils.dlpack.to_dlpack)  # type: ignore[attr-defined]
     hooks.CALL_ENCODER.wrap(_without_function_mode)
     for site in hooks.READERS:
         site.wrap(_reading_copies)

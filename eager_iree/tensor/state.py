@@ -34,7 +34,7 @@ class _Thread(threading.local):
 
 @dataclasses.dataclass
 class _Process:
-    # Under `run`, device tensors print as plain ones do, and loaded weights move to the device.
+    # Under `run`, device tensors print and share with NumPy as plain ones do, and loaded weights move to the device.
     runs_script: bool = False
 
 

@@ -101,12 +101,20 @@ class TorchMLIRTensor(DeviceTensor):
         with internals.unobserved():
             return self._read().tolist()
 
+    @interrupts.held
     def numpy(self, *, force: bool = False) -> Any:
-        """The array shares the tensor's values. While it lives, ops on that storage are not deferred."""
-        counters.host_reads += 1
-        return memory.array(self, force)
+        """A copy. Only under `run`, whose script takes the tensor for a plain one, does the array share its values."""
+        if process.runs_script:
+            counters.host_reads += 1
+            return memory.array(self, force)
+        with internals.unobserved():
+            return self._read().requires_grad_(self.requires_grad).numpy(force=force)
 
     def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
+        if not process.runs_script:
+            if kwargs.get("copy") is False:
+                raise BufferError("a tensor on an IREE device can only be exported as a copy")
+            return self._read().requires_grad_(self.requires_grad).__dlpack__(**kwargs)
         counters.host_reads += 1
         plain = memory.alias(self)
         with internals.unobserved():

@@ -16,7 +16,7 @@ from ..support import ROOT, run_python
 PUBLIC = """
     CompileError DeviceUnavailableError EagerIREEError EagerModeIREELinalgOnTensorsBackend FallbackWarning
     IREE_DEVICE_MAP RefBackend TensorMetaData TorchMLIREagerBackend TorchMLIRTensor UnsupportedOpError
-    compile_module enable explain lockstep options reset_stats stats synchronize unwrap wrap
+    compile_module device enable explain lockstep options reset_stats stats synchronize unwrap wrap
 """.split()
 
 

@@ -5,8 +5,10 @@ The format is that of `semantics/cases.py`.
 
 import copy
 import ctypes
+import functools
 import io
 import pickle
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,15 +17,26 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import eager_iree
+from eager_iree.tensor.state import process
 
 
 def ramp(put, count=4):
     return put(torch.arange(float(count)))
 
 
+def as_under_run(case):
+    @functools.wraps(case)
+    def run(put):
+        with mock.patch.object(process, "runs_script", True):
+            return case(put)
+
+    return run
+
+
 # Memory that the host shares.
 
 
+@as_under_run
 def case_writes_through_numpy(put):
     x = ramp(put)
     x.numpy()[1] = 10
@@ -32,6 +45,7 @@ def case_writes_through_numpy(put):
     return first, x.tolist(), x + 1
 
 
+@as_under_run
 def case_a_kept_array_stays_in_program_order(put):
     x, seen = ramp(put) + 1, []
     array = x.numpy()
@@ -44,6 +58,7 @@ def case_a_kept_array_stays_in_program_order(put):
     return seen, x + 1
 
 
+@as_under_run
 def case_arrays_of_views_share_with_each_other(put):
     x = ramp(put, 6).view(2, 3)
     rows, columns = x.numpy(), x.t()[1:].numpy()
@@ -52,12 +67,14 @@ def case_arrays_of_views_share_with_each_other(put):
     return rows.tolist(), columns.strides, x, np.shares_memory(rows, columns)
 
 
+@as_under_run
 def case_an_array_outlives_its_tensor(put):
     array = (ramp(put) + 1).numpy()
     others = [ramp(put) + 2 for _ in range(4)]
     return others, array.tolist()
 
 
+@as_under_run
 def case_random_fills_and_outs_reach_an_array(put):
     x = ramp(put)
     array = x.numpy()
@@ -67,6 +84,7 @@ def case_random_fills_and_outs_reach_an_array(put):
     return array.tolist()
 
 
+@as_under_run
 def case_writes_through_dlpack(put):
     x = ramp(put)
     torch.from_dlpack(x)[0] = 5

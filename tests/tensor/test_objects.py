@@ -1,10 +1,12 @@
 """A wrapped tensor serves as an object wherever a plain one does, and so does one that `enable` has made."""
 
+import numpy as np
 import pytest
 import torch
 
 import eager_iree
 from eager_iree import enable, unwrap, wrap
+from eager_iree.tensor.state import process
 
 from ..backends.numpy_backend import NumpyBackend
 from ..semantics.runner import assert_same, check_case
@@ -56,7 +58,17 @@ def test_a_freed_storage_is_refused(use, opaque):
             use(x)
 
 
-def test_transfers_end_with_the_last_array(opaque):
+@pytest.mark.parametrize("export", [lambda x: x.numpy(), np.asarray, torch.from_dlpack])
+def test_outside_run_an_array_is_a_copy(export):
+    x = wrap(torch.zeros(2))
+    array = export(x)
+    array[0] = 5
+    x.add_(1)
+    assert (x.tolist(), array.tolist()) == ([1, 1], [5, 0])
+
+
+def test_transfers_end_with_the_last_array(opaque, monkeypatch):
+    monkeypatch.setattr(process, "runs_script", True)
     x = wrap(torch.ones(1000), opaque)
     array = x.numpy()
     array[0] = 2
