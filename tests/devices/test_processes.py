@@ -69,7 +69,7 @@ def test_a_missing_driver_says_what_to_install(tmp_path):
 def test_the_cpu_target_can_be_chosen():
     source = """
         import torch, eager_iree
-        from eager_iree.runtime.devices import open_driver
+        from eager_iree.backends.drivers import open_driver
         x = torch.randn(20, 70)
         y = eager_iree.wrap(x, "cpu")
         torch.testing.assert_close(eager_iree.unwrap(y @ y.t()), x @ x.t())

@@ -43,14 +43,14 @@ def test_matmul_of_views_with_gaps():
     assert_matches_eager(lambda a, b: a[1::2, 3:43] @ b[::2, 1::3], whole(30, 50), whole(80, 200), **EXACT)
 
 
-def test_linear_with_a_parameter_is_one_op_unless_it_needs_a_gradient():
+def test_linear_with_a_parameter_is_one_launch():
     layer, x = torch.nn.Linear(20, 7), torch.randn(2, 3, 20)
     expected = layer(x)
     layer, wrapped = eager_iree.wrap((layer, x))
     with torch.no_grad():
         eager_iree.reset_stats()
         result = layer(wrapped)
-        assert eager_iree.stats().ops == 1
+        assert eager_iree.stats().launches == 1
     torch.testing.assert_close(eager_iree.unwrap(result), expected)
     layer(wrapped).sum().backward()
     torch.testing.assert_close(eager_iree.unwrap(layer.weight.grad), x.sum((0, 1)).expand(7, 20))
