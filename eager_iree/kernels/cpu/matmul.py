@@ -2,7 +2,7 @@
 
 The right operand is packed a panel at a time into a block that stays in the L2 cache, while the next
 block is prefetched; the left one is read where it lies. Packing gathers through any strides, which is
-how convolutions and their gradients run here without an im2col buffer. A product of few rows packs nothing.
+how convolutions and their gradients run here without an im2col buffer. `thin` takes products of few rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.spec import Kind, Spec
-from ..builder import Memory, Register, Registers, bytes_of, dot, product, unravel
+from ..builder import Memory, Register, Registers, bytes_of, dot, unravel
 from ..frame import Frame
-from ..point import Point, uniform_instructions, widen
-from .tiles import CpuSchedule, Range, Tiling, for_each_tile
+from . import thin
+from .product import Product
+from .tiles import CpuSchedule, Range, Tiling
 
 
 class Tuning(NamedTuple):
@@ -25,13 +26,6 @@ class Tuning(NamedTuple):
     block_rows: int = 510
     tile_rows: int = 6
     prefetch_every: int = 16
-    # Up to `thin_rows` rows scale and add the right operand's rows, `thin_depth` at a time.
-    thin_rows: int = 4
-    thin_depth: int = 8
-    thin_columns: int = 8192
-    # Up to `most_dot_rows` rows take dot products with its columns, `dot_rows` at a time.
-    dot_rows: int = 4
-    most_dot_rows: int = 24
 
 
 @dataclass(eq=False)
@@ -49,9 +43,9 @@ class CpuMatmul(CpuSchedule):
         return batch * n * (k * (m / 40e3 + 1 / 3e3) + m / 4e3)
 
     def cut(self, spec: Spec, whole: Tiling, wanted: int, threads: int) -> Tiling:
-        (_, rows, columns), tuning = whole.sizes, self.tuning
-        if rows <= tuning.thin_rows and spec.accesses[1].step == "unit":
-            wanted = threads  # Long runs of each row of the right operand stream best.
+        columns, tuning = whole.sizes[2], self.tuning
+        if (few := thin.cut(spec, whole, wanted, threads)) is not None:
+            return few
         tiling = whole.cut(0, 1, wanted).cut(2, tuning.panel, wanted)
         # Tiles that share columns each pack them, so rows are cut last, and only to feed every thread.
         if (tiling.tiles % threads == 0 and columns % tuning.panel == 0) or tiling.tiles >= 4 * threads:
@@ -62,155 +56,20 @@ class CpuMatmul(CpuSchedule):
         _Product(frame, self.tuning).emit()
 
 
-class _Product:
+class _Product(Product):
     def __init__(self, frame: Frame, tuning: Tuning) -> None:
-        self.frame, self.b, self.tuning, spec = frame, frame.builder, tuning, frame.spec
-        self.batch, self.m, self.n, self.k = spec.groups
-        self.rows, self.columns, self.depth = (product(frame.sizes[dims]) for dims in (self.m, self.n, self.k))
-        loads = [node for node in spec.nodes if node.op == "load"][:2]
-        self.left, self.right = (frame.bindings[node.attr[0]] for node in loads)
-        self.operand_dtype = loads[0].dtype
-        self.result = next(i for i, found in enumerate(frame.formula.instructions) if found.op == "matmul")
-        self.element = frame.formula.instructions[self.result].type
-        size = bytes_of(self.element)
-        self.lanes = frame.machine.vector_bytes // size
+        super().__init__(frame, tuning.block_rows * tuning.panel)
+        self.tuning, size = tuning, bytes_of(self.element)
         # Accumulators fill three quarters of the registers.
         self.vectors = frame.machine.registers // 8
         self.width = self.lanes * self.vectors
         self.block_depth = tuning.block_bytes // size
         self.line = 64 // size
-        self.mode = frame.spec.accesses[1].step
         self.packed = frame.scratch(self.block_depth * tuning.panel, self.element)
-        self.sums = frame.scratch(tuning.block_rows * tuning.panel, self.element)
         self.tables = [frame.scratch(self.block_depth, "i64") for _ in range(2 * (self.mode == "any"))]
-        self.zero = self.b.const(0, self.element, self.lanes)
-        self.left_step, self.right_step = (strides[-1] for _, strides in frame.accesses[:2])
-        self.column_step = frame.accesses[1][1][self.n.stop - 1]
 
-    def widen(self, value: Register) -> Register:
-        return widen(value, self.operand_dtype)
-
-    def offset(self, access: int, dims: slice, flat: Register) -> Register:
-        """How far an operand moves for a flat index over one group of dimensions."""
-        return dot(unravel(flat, self.frame.sizes[dims]), self.frame.accesses[access][1][dims])
-
-    def emit(self) -> None:
-        frame, b = self.frame, self.b
-        batch_sizes = frame.sizes[self.batch]
-
-        def one_batch(number: Register, rows: Range, columns: Range) -> None:
-            self.coordinates = unravel(number, batch_sizes)
-            self.left_start, self.right_start = (
-                start + dot(self.coordinates, strides) for start, strides in frame.accesses[:2]
-            )
-            if self.mode == "any":
-                self._blocked(rows, columns)
-                return
-            few, unpacked = self.rows < self.tuning.thin_rows + 1, self._scaled_rows
-            if self.mode == "across":
-                few, unpacked = (self.rows < self.tuning.most_dot_rows + 1) & self.left_step.eq(1), self._dot_products
-            b.branch(few, lambda: unpacked(rows, columns), lambda: self._blocked(rows, columns))
-
-        def tile(batches: Range, rows: Range, columns: Range) -> None:
-            b.loop(*batches, 1, lambda number: one_batch(number, rows, columns))
-
-        for_each_tile(frame, [product(batch_sizes), self.rows, self.columns], tile)
-
-    def _finish_row(self, row: Register, columns: Range, at: Register) -> None:
-        """Applies the tail to the sums of one row, which start at `at`, and stores the results."""
-        b, zero = self.b, self.b.const(0)
-        # Every access but the operands steps through a group of dimensions as through its last one.
-        before = [zero] * (self.m.stop - self.m.start - 1)
-        lane_dim = self.n.stop - 1
-        line = Point(self.frame, [*self.coordinates, *before, row, *before, zero], lane_dim, self.lanes)
-        line.compute(uniform_instructions(self.frame))
-
-        def vector(column: Register, mask: Register | None) -> None:
-            point = line.at(lane_dim, [column], mask)
-            point.known[self.result] = b.load(self.sums, at + column - columns[0], self.lanes)
-            point.finish(self.frame.spec.stores)
-
-        # Masked stores are slow without mask registers.
-        b.lane_loop(*columns, self.lanes, vector, peel=self.frame.machine.vector_bytes < 64)
-
-    def _dot_products(self, rows: Range, columns: Range) -> None:
-        """Too few rows to repay packing, with both operands contiguous along k: each sum is a dot product."""
-        b = self.b
-
-        def panel(part: Range) -> None:
-            def multiply(height: int, width: int) -> None:
-                def strip(column: Register) -> None:
-                    b.loop(*rows, height, lambda row: self._dots(rows, part, row, column, height, width))
-
-                b.loop(*part, width, strip)
-
-            many = self.frame.machine.registers * 3 // 4 // self.tuning.dot_rows
-            b.branch(
-                self.rows < self.tuning.dot_rows - 1,
-                lambda: multiply(1, self.tuning.thin_depth),
-                lambda: multiply(self.tuning.dot_rows, many),
-            )
-            b.loop(*rows, 1, lambda row: self._finish_row(row, part, (row - rows[0]) * self.tuning.panel))
-
-        b.chunks(columns, self.tuning.panel, panel)
-
-    def _dots(self, rows: Range, columns: Range, row: Register, column: Register, height: int, width: int) -> None:
-        """Rows and columns past the end repeat the last."""
-        b = self.b
-        down = [(row + i).min(rows[1] - 1) for i in range(height)]
-        along = [(column + i).min(columns[1] - 1) for i in range(width)]
-        lefts = [self.left_start + self.offset(0, self.m, number) for number in down]
-        rights = [self.right_start + number * self.column_step for number in along]
-
-        def step(k: Register, mask: Register | None, *totals: Register) -> Registers:
-            loaded = [self.widen(b.load(self.right, start + k, self.lanes, mask)) for start in rights]
-            for start in rights:
-                b.prefetch(self.right, start + k + self.column_step * width)
-            updated = []
-            for i, start in enumerate(lefts):
-                vector = self.widen(b.load(self.left, start + k, self.lanes, mask))
-                updated += [b.fma(vector, other, total) for other, total in zip(loaded, totals[i * width :])]
-            return updated
-
-        for i, total in enumerate(b.lane_loop(0, self.depth, self.lanes, step, [self.zero] * (height * width))):
-            at = (down[i // width] - rows[0]) * self.tuning.panel + along[i % width] - columns[0]
-            b.store(self.sums, at, b.fold_lanes(total, lambda x, y: b.op("arith.addf", x, y)))
-
-    def _scaled_rows(self, rows: Range, columns: Range) -> None:
-        """A few rows are bound by the speed of reading the right operand, so it is read once, in long runs."""
-        b = self.b
-        pitch = (b.const(self.tuning.block_rows) // self.rows * self.tuning.panel).min(self.tuning.thin_columns)
-
-        def add_rows(part: Range, first: Register, depth: int) -> None:
-            starts = [self.right_start + (first + i) * self.right_step + part[0] for i in range(depth)]
-
-            def row(number: Register) -> None:
-                left, at = self.left_start + self.offset(0, self.m, number), (number - rows[0]) * pitch
-                scales = [self.widen(b.load(self.left, left + (first + i) * self.left_step)) for i in range(depth)]
-
-                def step(i: Register, mask: Register | None) -> None:
-                    total = self.zero
-                    for scale, start in zip(scales, starts):
-                        total = b.fma(scale, self.widen(b.load(self.right, start + i, self.lanes, mask)), total)
-                        b.prefetch(self.right, start + i + self.right_step * depth)
-                    b.store(self.sums, at + i, b.op("arith.addf", total, b.load(self.sums, at + i, self.lanes)))
-
-                b.lane_loop(0, part[1] - part[0], self.lanes, step)
-
-            b.loop(*rows, 1, row)
-
-        def block(part: Range) -> None:
-            def clear(number: Register) -> None:
-                at = (number - rows[0]) * pitch
-                b.loop(at, at + part[1] - part[0], self.lanes, lambda i: b.store(self.sums, i, self.zero))
-
-            whole = self.depth - self.depth % self.tuning.thin_depth
-            b.loop(*rows, 1, clear)
-            b.loop(0, whole, self.tuning.thin_depth, lambda k: add_rows(part, k, self.tuning.thin_depth))
-            b.loop(whole, self.depth, 1, lambda k: add_rows(part, k, 1))
-            b.loop(*rows, 1, lambda number: self._finish_row(number, part, (number - rows[0]) * pitch))
-
-        b.chunks(columns, pitch, block)
+    def multiply(self, rows: Range, columns: Range) -> None:
+        thin.multiply_if_few_rows(self, rows, columns, lambda: self._blocked(rows, columns))
 
     def _blocked(self, rows: Range, columns: Range) -> None:
         b = self.b
@@ -229,7 +88,7 @@ class _Product:
 
                 def finish() -> None:
                     b.loop(
-                        first, stop, 1, lambda row: self._finish_row(row, panel, at + (row - first) * self.tuning.panel)
+                        first, stop, 1, lambda row: self.finish_row(row, panel, at + (row - first) * self.tuning.panel)
                     )
 
                 b.branch(depths[1].eq(self.depth), finish)
