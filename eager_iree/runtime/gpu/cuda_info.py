@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from ...core.target import Gpu
 from ...errors import DeviceUnavailableError
+from .library_alias import alias
 
 # The driver translates PTX for any later GPU, and kernels use nothing newer than these.
 ARCHITECTURES = ("sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90")
@@ -18,6 +19,15 @@ _SHARED_BYTES, _WARP_SIZE, _MAJOR, _MINOR = 8, 10, 75, 76
 @functools.cache
 def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+@functools.cache
+def expose_driver() -> None:
+    """IREE looks only for ``libcuda.so``, a link for developers that containers and some distributions lack."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # IREE then reports that there is no driver.
+            _driver()
+            alias("libcuda.so", "libcuda.so.1")
 
 
 def _call(name: str, *arguments: object) -> None:

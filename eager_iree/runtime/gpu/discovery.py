@@ -16,7 +16,7 @@ from .driver import GpuDriver, claim_driver
 _INSTALL = {
     "vulkan": "Install Vulkan's loader and a Vulkan 1.3 driver (on Debian: libvulkan1, and mesa-vulkan-drivers or "
     "your vendor's); `vulkaninfo --summary` should list a device.",
-    "cuda": "Install NVIDIA's driver, which supplies libcuda.so; `nvidia-smi` should list a device.",
+    "cuda": "Install NVIDIA's driver, which supplies libcuda.so.1; `nvidia-smi` should list a device.",
 }
 _NUMBERS = ("subgroup_size", "shared_bytes", "max_bindings", "max_buffer_bytes", "loop_limit")
 _OPTIONAL_TYPES = {"f64", "i16", "i8"}
@@ -24,6 +24,8 @@ _OPTIONAL_TYPES = {"f64", "i16", "i8"}
 
 @functools.cache
 def _driver(kind: str) -> rt.HalDriver:
+    if kind == "cuda":
+        cuda_info.expose_driver()
     return keep_forever(iree_runtime.create_hal_driver(kind))
 
 
