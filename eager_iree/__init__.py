@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__  # First, since it checks the platform.
+
+# isort: split
 from .accelerator.registration import device
 from .backends.base import TensorMetaData, TorchMLIREagerBackend
 from .backends.drivers import IREE_DEVICE_MAP

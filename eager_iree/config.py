@@ -13,6 +13,7 @@ from .errors import EagerIREEError
 log = logging.getLogger("eager_iree")
 
 LOWERINGS = ("tuned", "upstream")
+BUNDLES = "EAGER_IREE_BUNDLES"
 
 _SWITCH_VALUES = dict.fromkeys(("", "0", "false", "no", "off"), False)
 _SWITCH_VALUES |= dict.fromkeys(("1", "true", "yes", "on"), True)
@@ -68,6 +69,11 @@ def cache_directory() -> Path:
     if chosen:
         return Path(chosen).expanduser().absolute()
     return _user_cache() / "eager_iree"
+
+
+def bundle_paths() -> tuple[Path, ...]:
+    names = os.environ.get(BUNDLES, "").split(os.pathsep)
+    return tuple(Path(os.path.expanduser(name)) for name in names if name.strip())
 
 
 def _user_cache() -> Path:

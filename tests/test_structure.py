@@ -10,7 +10,7 @@ from tests.support import ROOT
 PACKAGE = ROOT / "eager_iree"
 # Each imports only from itself and from those before it.
 LAYERS = """
-    errors files locks config counters compat interrupts core native graph ops lowering runtime kernels compiler
+    version errors files locks config counters compat interrupts core native graph ops lowering runtime kernels compiler
     backends dispatch control accelerator tensor tools bench __main__ __init__
 """.split()
 SOURCES = sorted(PACKAGE.rglob("*.py"))

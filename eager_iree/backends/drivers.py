@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from .. import locks, native
 from ..core.target import override
 from ..errors import DeviceUnavailableError
+from . import recording
 
 if TYPE_CHECKING:
     from ..runtime.hal import Driver
@@ -32,6 +33,7 @@ def open_driver(name: str) -> "Driver":
         )
     with locks.core:
         key = _CPU_DRIVERS[0] if driver in _CPU_DRIVERS else driver, int(index or 0)
+        key = key if recording.disguise() is None else (_CPU_DRIVERS[0], 0)
         if key not in _drivers:
             _drivers[key] = _open(*key)
         return _drivers[key]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .. import config, interrupts, native
+from ..compiler import bundled, installed
 from ..compiler.build import Build
 from ..compiler.flags import as_flags, with_flags
 from ..core.device import Array, Capabilities, Kernel, Launcher, Loans, Runner
@@ -16,6 +17,7 @@ from ..core.source import AtenSource
 from ..core.spec import Number, Spec
 from ..counters import counters
 from ..kernels import table
+from . import recording
 from .adapter import AdaptedDevice, CallableKernel, CallableModule, lowering_of, parsed, source_of
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
 from .drivers import open_driver
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 
 
 _FIVE_METHODS = TorchMLIREagerBackend.__abstractmethods__
+# The owner, in the disk cache, of the kernels of the backend itself.
+STOCK_OWNER = f"{__name__}.EagerModeIREELinalgOnTensorsBackend"
 
 
 class IreeKernel:
@@ -44,7 +48,7 @@ class IreeKernel:
         self._build.wait()
 
     def bind(self, scalars: Sequence[Number]) -> Launcher:
-        grids = functools.partial(table.grids, self.source, scalars, self._driver.target)
+        grids = functools.partial(table.grids, self.source, scalars, self._build.target)
         return self._driver.launcher(self._build.module(), self._build.symbol, self.source, grids)
 
     def is_built(self) -> bool:
@@ -55,8 +59,8 @@ class IreeKernel:
         from ..runtime.cpu.driver import thread_count
 
         driver, threads = cast("NativeCpuDriver", self._driver), thread_count()
-        (grid,) = table.grids(self.source, launch.scalars, driver.target, threads)
-        shared = grid if threads > 1 else table.grids(self.source, launch.scalars, driver.target, 2)[0]
+        (grid,) = table.grids(self.source, launch.scalars, self._build.target, threads)
+        shared = grid if threads > 1 else table.grids(self.source, launch.scalars, self._build.target, 2)[0]
         module, symbol = self._build.module(), self._build.symbol
         return driver.native_launch(module, symbol, self.source, grid, launch.slots, launch.patches), shared.groups > 1
 
@@ -92,10 +96,13 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
             self.lowering = lowering
         elif not self._has_own("lowering") and not self._has_own("compile"):
             self.lowering = config.default_lowering()
-        lowering_of(self)
+        if lowering_of(self) == "upstream":
+            installed.need_compilers("the upstream lowering")
         self.iree_flags = as_flags(iree_flags)
         self._driver = open_driver(config.default_device() if device is None else device)
         self._target = with_flags(self._driver.target, self.iree_flags, self._driver.try_loading)
+        # The target that ops are lowered for: one that is being recorded, a bundle's, or the device's own.
+        self._planned = recording.disguise() or bundled.planned_target(self._target)
 
     def _has_own(self, name: str) -> bool:
         """Whether a subclass, or this instance, has replaced an attribute."""
@@ -121,7 +128,7 @@ class EagerModeIREELinalgOnTensorsBackend(TorchMLIREagerBackend):
         return IreeModule(self._driver, source, self._build(source, name), name)
 
     def _compile_kernel(self, module: ImportedModule) -> IreeKernel:
-        table.check(module.spec, self._driver.target)
+        recording.check(module.spec, self._driver.target)
         build = self._build(module.spec, module.name)
         module.from_disk = build.from_disk
         return IreeKernel(self._driver, module.spec, build)
@@ -157,11 +164,10 @@ class IreeDevice(AdaptedDevice):
         super().__init__(backend)
         self.driver = backend._driver
         self.memory = type(backend), self.driver
-        self.target, gpu = backend._target, self.driver.target.gpu
+        self.target, planned = backend._target, backend._planned
+        gpu = planned.gpu
         float64 = gpu is None or "f64" not in gpu.without
-        self.capabilities = Capabilities(
-            table.kinds(self.target), backend.device == "cpu", float64, lowering_of(backend)
-        )
+        self.capabilities = Capabilities(table.kinds(planned), gpu is None, float64, lowering_of(backend))
         is_stock = not any(map(backend._has_own, _FIVE_METHODS))
         self.replays = is_stock and gpu is None and native.core is not None
 
@@ -193,6 +199,7 @@ class IreeDevice(AdaptedDevice):
         return own
 
     def load(self, program: Program) -> Runner:
+        recording.note(self, program)
         if not (self.replays and ReplayingRunner.takes(program)):
             return super().load(program)
         runner = ReplayingRunner(program, self, self._kernel)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..compiler import bundled
 from ..compiler.build import Build
 from ..core.dtypes import BY_NAME
 from ..core.spec import Access, Binding, Node, Number, Spec, Store
-from ..core.target import override_variable
+from ..core.target import Target, override_variable
 from ..errors import CompileError, DeviceUnavailableError
 from ..kernels import table
 from ..runtime.array import numpy_dtype
@@ -60,13 +61,24 @@ def _stores(without: tuple[str, ...]) -> _Case:
     return _Case("stores", spec, [1, 1, 1, _COUNT, *(100, 0, 0, 0, 1), *(0, 0, 0, 0, 1)], contents)
 
 
+def _cases(target: Target) -> list[_Case]:
+    return [_row_sums(), _stores(target.gpu.without if target.gpu else ())]
+
+
+def specs(target: Target) -> list[Spec]:
+    """What a bundle must hold for a GPU to be opened with it."""
+    return [case.spec for case in _cases(target)]
+
+
 class SelfTest:
     """Its kernels are cached like any others, and do not count in `stats()`."""
 
     def __init__(self, device: GpuDriver) -> None:
-        self._device, gpu = device, device.target.gpu
-        self._cases = [_row_sums(), _stores(gpu.without if gpu else ())]
-        self._builds = [Build(case.spec, device.target, "self-test", "the self-test") for case in self._cases]
+        self._device, self._cases = device, _cases(bundled.planned_target(device.target))
+        try:
+            self._builds = [Build(case.spec, device.target, "self-test", "the self-test") for case in self._cases]
+        except CompileError as error:
+            raise DeviceUnavailableError(f"device {device.name!r} cannot run its self-test: {error}") from None
 
     def _failure(self, problem: str) -> DeviceUnavailableError:
         return DeviceUnavailableError(
@@ -87,7 +99,7 @@ class SelfTest:
             arrays = [device.allocator(content.nbytes, torch.uint8)() for content in contents]
             for binding, array, content in zip(spec.bindings, arrays, contents):
                 device.upload(array, (np.zeros_like(content) if binding.written else content).view(np.uint8))
-            grids = functools.partial(table.grids, spec, scalars, device.target)
+            grids = functools.partial(table.grids, spec, scalars, self._builds[number].target)
             device.launcher(self.module(number), self._builds[number].symbol, spec, grids)(arrays)
             for i in spec.written:
                 found = np.empty_like(contents[i])

@@ -1,4 +1,4 @@
-"""A kernel on its way from the disk cache or a worker."""
+"""A kernel on its way from a bundle, the disk cache or a worker."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ from ..core.source import AtenSource
 from ..core.spec import Spec
 from ..core.target import Target
 from ..errors import CompileError
+from . import bundled, installed
 from .cache import Entry, disk_cache
 from .key import key_for
 from .pool import KernelRequest, pool
@@ -22,17 +23,25 @@ _PROGRESS_AFTER_SECONDS = 1.0
 
 
 class Build:
-    """Starts at once, and finishes in the background. `backend` names the backend's class."""
+    """Starts at once, and finishes in the background. `backend` names the backend's class.
+
+    Its own `target` is the one to launch it by, which for a bundled kernel may be a lesser one than was asked for.
+    Raises `CompileError` for a kernel that is in no bundle, where the compilers are not installed.
+    """
 
     # How long the program has stood still for the compilers, in all.
     waited_seconds: ClassVar[float] = 0.0
 
     def __init__(self, source: Spec | AtenSource, target: Target, backend: str, label: str) -> None:
-        self.symbol = key_for(source, target, backend).symbol
+        found = bundled.find(source, target) if isinstance(source, Spec) else None
+        if found is None and installed.missing_compilers():
+            raise bundled.absence(target)
+        self.symbol = key_for(source, target, backend).symbol if found is None else found[0].symbol
+        self.target = target if found is None else found[1]
         self._request = KernelRequest(target, self.symbol, source, label, self._deliver)
         self._cache = disk_cache()
         self._result: bytes | Failure | CompileError | None = None
-        entry = self._cache.read(self.symbol)
+        entry = self._cache.read(self.symbol) if found is None else Entry([self.symbol], found[0].module)
         self.from_disk = entry is not None
         if entry is None:
             self._start()

@@ -6,6 +6,7 @@ from ..core.source import AtenSource
 from ..core.target import Target, merged_flags
 from ..errors import CompileError
 from .build import Build
+from .installed import missing_compilers
 
 _TRIAL = AtenSource("""\
 func.func @main(%x: !torch.vtensor<[8],f32>) -> !torch.vtensor<[8],f32> {
@@ -44,7 +45,8 @@ def with_flags(target: Target, flags: tuple[str, ...], load: Callable[[bytes], o
             return str(error)
         return None
 
-    if flags and (found := problem(flags)):
+    # Without the compilers, flags only choose among bundles.
+    if flags and not missing_compilers() and (found := problem(flags)):
         # A flag may need another before it, so the culprit is the one that ends the longest good start.
         good = next((count for count in reversed(range(len(flags))) if not problem(flags[:count])), None)
         if good is None:

@@ -25,5 +25,10 @@ def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequenc
     return toolchain.run_iree(source, target.flags, announce, start=start)
 
 
+def target_attribute(announce: toolchain.Announce, target: Target) -> str:
+    """What IREE makes of the target's flags, a processor's features included."""
+    return toolchain.executable_target(target)
+
+
 def ready(announce: toolchain.Announce) -> None:
     """Returns once the worker has started."""

@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
-import importlib.metadata
 from pathlib import Path
 from typing import NamedTuple
 
 from ..core.source import AtenSource
 from ..core.spec import Spec
 from ..core.target import Target
+from . import installed
 
 _PACKAGES = ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime")
 # By the kind of source, the files of this package that a worker compiles it with.
@@ -51,15 +51,20 @@ def key_for(source: Spec | AtenSource, target: Target | None, owner: str) -> Key
     return Key(repr(source), repr(target), owner, _digest(files), _versions())
 
 
+def generator_digest() -> str:
+    """Stands for all that this package decides about a tuned kernel's code, its target and the way to launch it."""
+    return _digest((*_GENERATORS[Spec], "core/target.py"))
+
+
 @functools.cache
 def _digest(patterns: tuple[str, ...]) -> str:
     package, digest = Path(__file__).parents[1], hashlib.sha256()
     for pattern in patterns:
         for path in sorted(package.glob(pattern)):
-            digest.update(path.read_bytes())
+            digest.update(path.read_bytes().replace(b"\r\n", b"\n"))  # Git may have changed the ends of lines.
     return digest.hexdigest()
 
 
 @functools.cache
 def _versions() -> str:
-    return " ".join(map(importlib.metadata.version, _PACKAGES))
+    return " ".join(map(installed.version, _PACKAGES))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from .. import locks
+from ..backends import recording
 from ..backends.replaying import native_program
 from ..core.device import RunFailure, Runner
 from ..core.spec import Number
@@ -104,6 +105,9 @@ class Path:
                 wanted = [slot for slot, is_live in zip(self.made, live) if is_live]
                 program, slots = lower_region(self.members, self.inputs, wanted)
                 self._programs[live] = Fused(self.plans[0].call.device.load(program), slots)
+                # Other sizes may give other regions, which a bundle then runs op by op.
+                for plan in self.plans if recording.current() else ():
+                    recording.note(plan.call.device, plan.lowered.program())
         return self._programs[live]
 
 

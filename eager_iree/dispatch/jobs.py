@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from ..backends.recording import OnlyOnTarget
 from ..config import Settings, settings
 from ..core.device import RunFailure, flushes_subnormals
 from ..core.spec import Number
@@ -100,13 +101,17 @@ class Job(NamedTuple):
     def _recover(self, cause: Exception) -> None:
         """Repeats the call in PyTorch, which raises its own error if the call is to blame."""
         call, strict = self.plan.call, self.origin.strict
-        if strict and isinstance(cause, CompileError):
+        stands_in = isinstance(cause, OnlyOnTarget)
+        if strict and isinstance(cause, CompileError) and not stands_in:
             raise not_compiled(call.signature.name, cause)
         places = zip(self.storages, call.operands, self.values)
         tensors = [new_tensor(storage, operand.layout, int(offset)) for storage, operand, offset in places]
         args, kwargs = call.fill(tensors, self.values[len(tensors) :])
         with _default_dtype(call.ambient.default_dtype):
-            results = host.fall_back(call.signature, call.device, args, kwargs, str(cause), strict)
+            if stands_in:
+                results = host.run_on_host(call.signature, call.device, args, kwargs)
+            else:
+                results = host.fall_back(call.signature, call.device, args, kwargs, str(cause), strict)
         fresh = [value for value in flatten(results) if value is not None]
         for storage, layout, value in zip(self.outputs, self.plan.layouts, fresh):
             host.fill_storage(storage, layout, value)

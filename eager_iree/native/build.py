@@ -80,7 +80,7 @@ def load() -> Core:
         spec.loader.exec_module(module)
     except ImportError as error:
         raise Unavailable(f"{path} does not load: {error}. Delete it to have it built again.") from None
-    release = ".".join(importlib.metadata.version("iree-base-compiler").split(".")[:2])
+    release = ".".join(importlib.metadata.version("iree-base-runtime").split(".")[:2])
     if _ABI_VERSIONS.get(release) != module.ABI_VERSION:
         raise Unavailable(f"it cannot call the kernels of IREE {release}: install IREE {' or '.join(_ABI_VERSIONS)}")
     return cast(Core, module)

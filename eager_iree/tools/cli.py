@@ -2,20 +2,22 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
 
+from ..compiler import installed
 from ..compiler.cache import disk_cache
 from ..config import LOWERINGS
 from ..errors import EagerIREEError
+from ..version import __version__
 from .arguments import add_iree_flag, as_given, with_flags_as_values
 from .run import Choices, run_on_device
 
 # Commands that parse their own arguments: the module of each one's `main`, and its help.
 _DELEGATED = {
     "bench": ("eager_iree.bench.cli", "time ops on IREE beside eager PyTorch"),
+    "bundle": ("eager_iree.tools.bundle", "save the kernels that a script needs, to run it without the compilers"),
     "doctor": ("eager_iree.tools.doctor", "check the installation and each device"),
 }
 
@@ -54,8 +56,9 @@ def _run(argv: list[str]) -> int:
     parser = _parser()
     given = parser.parse_args(with_flags_as_values(argv))
     if given.version:
-        for package in ("eager_iree", "torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
-            print(package, importlib.metadata.version(package))
+        print("eager_iree", __version__)
+        for package in ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime"):
+            print(package, installed.version(package))
         return 0
     if given.command == "cache":
         cache = disk_cache()

@@ -1,7 +1,6 @@
 """Reports the versions in use, each device with its target and a kernel's run on it, and the cache."""
 
 import argparse
-import importlib.metadata
 import platform
 import textwrap
 
@@ -9,19 +8,14 @@ import torch
 
 from .. import config, native
 from ..backends.drivers import open_driver
+from ..compiler import bundled, installed
 from ..compiler.cache import disk_cache
 from ..errors import DeviceUnavailableError, EagerIREEError
 from ..runtime.gpu.discovery import list_gpus
 from ..tensor.moves import unwrap, wrap
+from ..version import __version__
 
-_PACKAGES = ("eager_iree", "torch-mlir", "iree-base-compiler", "iree-base-runtime", "numpy")
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
+_PACKAGES = ("torch-mlir", "iree-base-compiler", "iree-base-runtime", "numpy")
 
 
 def _show(label: str, text: object, depth: int = 1) -> None:
@@ -33,6 +27,7 @@ def _check(name: str) -> bool:
     """Opens a device, and runs a product and a sum whose results are exact."""
     try:
         device = open_driver(name)
+        fits = bundled.fits(device.target)
     except EagerIREEError as error:
         _show(name, f"FAILED: {error}")
         return False
@@ -40,6 +35,15 @@ def _check(name: str) -> bool:
     gpu = device.target.gpu
     settings = device.target.flags if gpu is None else [f"{key}={value}" for key, value in gpu._asdict().items()]
     _show("target", textwrap.fill(" ".join(settings).replace(", ", ","), 96, break_on_hyphens=False), 2)
+    for section, _ in fits:
+        _show("bundled", f"{len(section.kernels):,} kernels for {section.name}", 2)
+    if installed.missing_compilers():
+        _show(
+            "kernel",
+            "not tried, since the compilers are not installed" if fits else "FAILED: no compilers, no bundle",
+            2,
+        )
+        return bool(fits)
     x = torch.arange(33 * 70, dtype=torch.float32, device="cpu").reshape(33, 70) % 7
     try:
         with config.options(strict=True):
@@ -71,8 +75,9 @@ def main(argv: list[str]) -> int:
     print("Versions")
     _show("python", f"{platform.python_version()} on {platform.platform()}")
     _show("torch", torch.__version__)
+    _show("eager_iree", __version__)
     for package in _PACKAGES:
-        _show(package, _version(package))
+        _show(package, installed.version(package))
     core = native.load()
     print("Native core")
     _show("in use", f"no: {native.absence}" if core is None else core.__file__)

@@ -1,7 +1,7 @@
 """What a whole graph is compiled for, which need not be a device of this machine."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...backends.drivers import IREE_DEVICE_MAP
 from ...backends.iree import IreeDevice
@@ -13,6 +13,15 @@ from ...runtime.gpu.discovery import with_settings
 
 # What is assumed of a GPU that cannot be asked. Vulkan promises less than CUDA.
 _UNSEEN = {"cuda": Gpu("sm_60"), "vulkan": Gpu(without=("f64",), shared_bytes=16 << 10, index_bits=32)}
+# Settings that say what a Vulkan device has beyond that. A device that can be asked needs none.
+_VULKAN_EXTRAS: dict[str, dict[str, Any]] = {
+    "with=f64": {"without": ()},
+    "special_floats=32": {"special_floats": (32,)},
+    "special_floats=64": {"special_floats": (64,)},
+    "special_floats=32+64": {"special_floats": (32, 64)},
+    "nvidia": {"without": (), "special_floats": (32, 64), "shared_bytes": 48 << 10},
+}
+_MACHINES = ("x86_64", "aarch64")
 
 
 class Destination(NamedTuple):
@@ -40,10 +49,20 @@ def named_target(name: str) -> Target:
     """A kind of device, and after a colon what its ``EAGER_IREE_*_TARGET`` would hold, as in ``cuda:sm_80``."""
     kind, _, settings = str(name).partition(":")
     if kind == "cpu":
-        return cpu_target(settings or override(kind) or "generic")
+        machine, _, processor = settings.partition(":")
+        if machine not in _MACHINES:
+            return cpu_target(settings or override(kind) or "generic")
+        target = cpu_target(processor or "generic")
+        return target._replace(flags=(*target.flags, f"--iree-llvmcpu-target-triple={machine}-unknown-linux-gnu"))
     if kind not in _UNSEEN:
         raise ValueError(f"target must be cpu, vulkan or cuda, with settings as in 'cuda:sm_80', not {name!r}")
-    return gpu_target(kind, with_settings(kind, _UNSEEN[kind], settings or override(kind), f"the target {name!r}"))
+    gpu, rest = _UNSEEN[kind], []
+    for setting in (settings or override(kind)).replace(" ", "").split(","):
+        if kind == "vulkan" and setting in _VULKAN_EXTRAS:
+            gpu = gpu._replace(**_VULKAN_EXTRAS[setting])
+        else:
+            rest.append(setting)
+    return gpu_target(kind, with_settings(kind, gpu, ",".join(rest), f"the target {name!r}"))
 
 
 def destination(device: DeviceLike, target: str | None, iree_flags: Iterable[str] | str | None) -> Destination:
