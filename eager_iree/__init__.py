@@ -11,6 +11,7 @@ from .backends.base import TensorMetaData, TorchMLIREagerBackend
 from .backends.drivers import IREE_DEVICE_MAP
 from .backends.iree import EagerModeIREELinalgOnTensorsBackend
 from .backends.reference import RefBackend
+from .compiler import installed as _installed
 from .config import options
 from .control import reset_stats, stats, synchronize
 from .errors import CompileError, DeviceUnavailableError, EagerIREEError, FallbackWarning, UnsupportedOpError
@@ -55,6 +56,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _installed.need_compilers(name)
     return getattr(importlib.import_module(_LAZY[name], __name__), name)
 
 

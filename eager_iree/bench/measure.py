@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import importlib.metadata
 import os
 import platform
 import tempfile
@@ -14,6 +13,7 @@ import torch
 
 from .. import control
 from ..backends.drivers import open_driver
+from ..compiler import installed
 from ..config import options
 from ..errors import UnsupportedOpError
 from ..lowering.call import flatten, substitute
@@ -39,7 +39,7 @@ def machine(device: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": device,
         **({"gpu": driver.description} if driver.target.is_gpu else {}),
-        "versions": {package: importlib.metadata.version(package) for package in packages},
+        "versions": {package: installed.version(package) for package in packages},
     }
 
 

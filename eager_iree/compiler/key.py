@@ -10,7 +10,7 @@ from ..core.spec import Spec
 from ..core.target import Target
 from . import installed
 
-_PACKAGES = ("torch", "torch-mlir", "iree-base-compiler", "iree-base-runtime")
+_PACKAGES = ("torch-mlir", "iree-base-compiler", "iree-base-runtime")
 # By the kind of source, the files of this package that a worker compiles it with.
 _GENERATORS = {
     Spec: ("core/elements.py", "core/spec.py", "compiler/jobs.py", "compiler/toolchain.py", "kernels/**/*.py"),
@@ -28,7 +28,7 @@ class Key(NamedTuple):
         target: the device, the machine where ``host`` is the target, and IREE's flags, the user's included.
         owner: who asked for it: a backend's class, whose `compile` may differ from another's.
         generator: a digest of the code that turns such a source into IREE's input.
-        packages: the versions of PyTorch, torch-mlir and IREE.
+        packages: the versions of torch-mlir and IREE. A worker never imports PyTorch.
     """
 
     source: str

@@ -114,10 +114,11 @@ def disguised(tmp_path, monkeypatch):
 
 
 def test_ops_are_lowered_as_the_target_would(disguised):
-    """Without float64, a running sum is made of other kernels than the CPU's."""
+    """Without float64, a variance is made of other kernels than the CPU's."""
     started, backend = disguised("vulkan")
-    assert eager_iree.wrap(torch.ones(5), backend).cumsum(0).tolist() == [1, 2, 3, 4, 5]
-    assert {node.dtype for note in started.notes() for node in note.spec.nodes} == {"f32"}
+    assert eager_iree.wrap(torch.tensor([1.0, 3.0]), backend).var().item() == 2
+    dtypes = {node.dtype for note in started.notes() for node in note.spec.nodes}
+    assert "f32" in dtypes and "f64" not in dtypes
 
 
 def test_pytorch_stands_in_for_a_kernel_that_the_host_lacks(disguised, monkeypatch):
