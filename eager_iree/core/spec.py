@@ -18,6 +18,11 @@ not in the spec: they are the launch's scalars, in this order:
 
 Only IREE's CPU backend is given `attention`. Its loads are contiguous along the features, or a mask's along
 the keys. Its one integer scalar says how far past a query's position a key can lie and still be visible.
+Each of its `matmul` nodes has the dimension that it sums over as its `attr`.
+
+`attention_backward` has the same loops and the same terms, and five products. It stores three of them as they are: the
+gradients of the queries, keys and values. The last two are summed over the last dimension of the batch too, along which
+query heads share keys. `kernels/attention.py` names the parts of both kinds.
 """
 
 import hashlib
@@ -26,7 +31,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["map", "rows", "columns", "serial", "matmul", "attention"]
+Kind = Literal["map", "rows", "columns", "serial", "matmul", "attention", "attention_backward"]
 Stride = Literal["fixed", "unit", "any", "across"]
 Number = bool | int | float
 

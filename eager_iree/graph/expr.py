@@ -489,16 +489,19 @@ def matmul(a: Expr, b: Expr) -> Expr:
     return contract(a.unsqueeze(-2), b.realize().transpose().unsqueeze(-3))
 
 
-def attention_dot(a: Expr, b: Expr, dim: int) -> Expr:
-    """The sum of `a * b` along `dim`, as one of an attention kernel's two products.
+def attention_kernel(domain: st.Shape) -> Anchor:
+    """Starts an attention or its gradient. Dimensions are three of batch, then queries, keys and features."""
+    return Anchor("attention", domain, identity=object())
 
-    Dimensions are three of batch, then queries, keys and features. The first product, over the features, starts
-    the kernel; then come a maximum and a sum over the keys, and the second product, over the keys too.
-    """
-    a, b = a.widen(), b.widen()
-    whole = st.broadcast(a.shape, b.shape)
-    shape = Anchor("reduce", whole, a.dims(dim)).row_shape
-    return Expr("dot", a.dtype, shape, (a, b), anchor=a.anchor or Anchor("attention", whole, identity=object()))
+
+def attention_dot(kernel: Anchor, a: Expr, b: Expr, *dims: int) -> Expr:
+    """The sum of `a * b` along `dims`, as one of an attention's products. The last of them is not of the batch."""
+    shape = Anchor("reduce", st.broadcast(a.shape, b.shape), dims).row_shape
+    return Expr("dot", dtypes.widened(a.dtype), shape, (a.widen(), b.widen()), dims[-1], kernel)
+
+
+def attention_sum(kernel: Anchor, x: Expr, dim: int) -> Expr:
+    return Expr("reduce", x.dtype, Anchor("reduce", x.shape, (dim,)).row_shape, (x,), "sum", kernel)
 
 
 def concatenate(parts: Sequence[Expr], dim: int, strides: st.Shape | None = None) -> Expr:

@@ -60,7 +60,8 @@ def lower(cluster: Cluster) -> SizedSpec:
     leaves = {node: aligned(node.attr) for node in cluster.nodes if node.op in LEAVES}
     operands: list[Place] = []
     if cluster.anchor is not None and cluster.anchor.kind == "attention":
-        loops = _Loops("attention", [[[0], [1], [2]], [[3]], [[4]], [[5]]], None)
+        backward = any(node.op == "dot" and node.attr == 3 for node in cluster.nodes)
+        loops = _Loops("attention_backward" if backward else "attention", [[[0], [1], [2]], [[3]], [[4]], [[5]]], None)
     elif product is None:
         loops = _loop_nest(cluster, [*stores.values()], [*leaves.values()])
     else:
@@ -190,7 +191,7 @@ class _Builder:
         kind, _, lane = self.loops
         strides = self.pick((*place.strides, 0))
         self.scalars += (place.offset, *strides)
-        if kind == "attention":
+        if kind in ("attention", "attention_backward"):
             step = "any" if place.buffer is None else "unit"
         elif step is None:
             stride = 1 if lane is None else place.strides[lane[-1]]
@@ -237,7 +238,7 @@ class _Builder:
         elif op == "take":
             attr = (self.binding(value.attr, dtype),)
         elif op in ("matmul", "dot"):
-            op, args = "matmul", args or self.operands
+            op, args, attr = "matmul", args or self.operands, (value.attr,) if op == "dot" else ()
         elif op in ("reduce", "scan"):
             op = value.attr
         return self.node(op, dtype, args, attr)

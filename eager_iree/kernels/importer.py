@@ -49,6 +49,9 @@ _OPS = {
     "matmul": "bmm",
 }
 
+# The operand that an attention's product takes transposed, if it sums over the queries or over the features.
+_TRANSPOSED: dict[tuple, int] = {(3,): 0, (5,): 1}
+
 SCALAR, PER_ROW, FULL = range(3)
 
 
@@ -80,9 +83,6 @@ def to_torch_dialect(spec: Spec, label: str = "") -> str:
     shapes = {SCALAR: "", PER_ROW: full[:-1] + "1", FULL: full}
     known = _CONSTANTS | (_BATCHED_CONSTANTS if spec.operand_rank == 3 else {})
     types = {name: type_ for name, (_, type_) in known.items()}
-    # Of an attention's two products, the first takes its right operand transposed.
-    products = [node for node in spec.nodes if node.op == "matmul"]
-    scores = products[0] if len(products) == 2 else None
     for i, (node, level) in enumerate(zip(spec.nodes, levels(spec))):
         types[f"%{i}"] = f"!torch.vtensor<[{shapes[level]}],{node.dtype}>"
     parameters, body, used = [], [], {"%one"}
@@ -106,11 +106,12 @@ def to_torch_dialect(spec: Spec, label: str = "") -> str:
             types[f"%dtype{i}"] = "!torch.int"
             body.append(f"%dtype{i} = torch.constant.int {ELEMENTS[node.dtype].code}")
             op, operands = "to.dtype", [*operands, f"%dtype{i}", "%false", "%false", "%none"]
-        elif node is scores:
-            keys = types["%keys"] = types[operands[1]]
-            signature = f"{keys}, !torch.int, !torch.int -> {keys}"
-            body.append(f"%keys = torch.aten.transpose.int {operands[1]}, %one, %two : {signature}")
-            op, operands = "bmm", [operands[0], "%keys"]
+        elif node.op == "matmul" and node.attr in _TRANSPOSED:
+            side, turned = _TRANSPOSED[node.attr], f"%turned{i}"
+            types[turned] = types[operands[side]]
+            signature = f"{types[turned]}, !torch.int, !torch.int -> {types[turned]}"
+            body.append(f"{turned} = torch.aten.transpose.int {operands[side]}, %one, %two : {signature}")
+            op, operands[side] = "bmm", turned
             used.add("%two")
         else:
             op, *constants = _OPS.get(node.op, node.op).split()

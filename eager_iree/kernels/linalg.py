@@ -20,7 +20,7 @@ class Instruction(NamedTuple):
     - ``parameter`` and ``take``, with the spec's node as `attr`;
     - ``constant``, with its number;
     - ``reduce`` and ``scan``, with (combining op, first value);
-    - ``matmul``.
+    - ``matmul``; in an attention, with the instructions of its two operands.
     """
 
     op: str
@@ -37,7 +37,7 @@ class Formula(NamedTuple):
 
 
 _LOOPS = ("linalg.generic", "tm_tensor.scan")
-_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "tensor.from_elements")
+_RESHAPES = ("tensor.expand_shape", "tensor.collapse_shape", "tensor.cast", "tensor.from_elements", "linalg.transpose")
 
 
 def _element(value: ir.Value) -> str:
@@ -49,6 +49,7 @@ class _Reader:
         self.instructions: list[Instruction] = []
         self.nodes = {argument: spec.nodes[node] for argument, node in zip(arguments, spec.parameters)}
         self.numbers: dict[ir.Value, int] = {}
+        self.in_attention = spec.kind.startswith("attention")
 
     def add(self, op: str, value: ir.Value, args: tuple[int, ...] = (), attr: Any = None) -> int:
         self.instructions.append(Instruction(op, _element(value), args, attr))
@@ -71,7 +72,7 @@ class _Reader:
         if name in _RESHAPES or name == "linalg.fill" or (name == "tensor.extract" and len(operands) == 1):
             return self.read(operands[0])
         if name == "linalg.batch_matmul":
-            return self.add("matmul", value)
+            return self.add("matmul", value, attr=tuple(map(self.read, operands[:2])) if self.in_attention else None)
         if name in _LOOPS:
             return self._read_loop(value, op, operands)
         if not name.startswith(("arith.", "math.")):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..core.spec import Grid, Kind, Number, Spec
 from ..core.target import Target
 from .cpu.attention import CpuAttention
+from .cpu.attention_backward import CpuAttentionBackward
 from .cpu.loops import CpuLoops
 from .cpu.matmul import CpuMatmul
 from .gpu.elementwise import GpuElementwise
@@ -21,6 +22,7 @@ SCHEDULES: tuple[Schedule, ...] = (
     CpuLoops("serial", along_row=True),
     CpuMatmul(),
     CpuAttention(),
+    CpuAttentionBackward(),
     GpuElementwise(),
     GpuRows("rows", adjacent=True),
     GpuRows("columns", adjacent=False),

@@ -1,6 +1,6 @@
 """Scaled dot-product attention, and its gradient.
 
-On the CPU, attention is one kernel. Its gradient, and other devices, take separate products: there, long
+Each is one kernel on a device that has that kind. Other devices, and wide heads, take separate products: there, long
 sequences run a block of queries at a time, so that memory grows with the length and not its square, and a
 causal block skips the keys that it cannot see.
 """
@@ -9,8 +9,10 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ..core import dtypes
 from ..core.spec import MAX_HEAD_SIZE
-from ..graph.expr import Expr, arange, attention_dot, contract, full, matmul, where
+from ..graph.expr import Expr, arange, attention_dot, attention_kernel, attention_sum, contract, full, matmul, where
+from ..graph.nodes import Anchor
 from .context import has_attention_kernel, result, result_layout
 from .normalization import safe_softmax_parts
 from .registry import aten, rule
@@ -18,6 +20,8 @@ from .registry import aten, rule
 # The most scores that a block has, unless that would leave it too few queries to repay packing the keys.
 _BLOCK_SCORES = 1 << 21
 _MIN_QUERIES = 96
+# A log-sum-exp beyond this has lost digits of its logarithm, and beside a huge mask all of them.
+_COARSE = 32.0
 
 
 def _by_group(x: Expr, groups: int) -> Expr:
@@ -69,10 +73,39 @@ def _scores(block: _Block, query: Expr, key: Expr, mask: Expr | None, causal: bo
     return _masked(scores, mask, block.queries[0] if causal else key.shape[3])
 
 
-def _fits_one_kernel(*operands: Expr | None) -> bool:
-    given = [x for x in operands if x is not None]
-    contiguous = all(x.op == "load" and x.numel() and (x.shape[-1] == 1 or x.attr.strides[-1] == 1) for x in given)
-    return has_attention_kernel() and contiguous and given[0].shape[-1] <= MAX_HEAD_SIZE
+def _fits_one_kernel(query: Expr, key: Expr, backward: bool = False) -> bool:
+    return has_attention_kernel(backward) and 0 not in (*query.shape, *key.shape) and key.shape[-1] <= MAX_HEAD_SIZE
+
+
+def _is_lined(x: Expr) -> bool:
+    return x.op == "load" and (x.shape[-1] == 1 or x.attr.strides[-1] == 1)
+
+
+def _lined(x: Expr) -> Expr:
+    """A load that is contiguous along its last dimension. A copy leaves out the others that `x` only repeats along."""
+    if _is_lined(x):
+        return x
+    part = x
+    for dim in range(x.ndim - 1):
+        part = part.narrow(dim, 0, 1) if x.op == "load" and not x.attr.strides[dim] else part
+    return part.copy().expand(x.shape)
+
+
+def _kernel_scores(query: Expr, key: Expr, mask: Expr | None, causal: bool, scale: float) -> tuple[Anchor, Expr]:
+    """Starts a kernel. Its `query` and `key` have all six dimensions."""
+    kernel = attention_kernel((*query.shape[:4], *key.shape[4:]))
+    scores = attention_dot(kernel, query, key, 5) * scale
+    return kernel, _masked(scores, mask and _lined(mask).unsqueeze(5), 0 if causal else key.shape[4])
+
+
+def _stored(value: Expr, target: Expr) -> None:
+    """Stores a kernel's result, through a temporary if `target` has another dtype or is not contiguous."""
+    if value.dtype == target.dtype and _is_lined(target):
+        target.assign(value)
+    else:
+        held = Expr.blank(target.shape, value.dtype)
+        held.assign(value)
+        target.assign(held.to(target.dtype))
 
 
 def _scale(query: Expr, scale: float | None) -> float:
@@ -90,11 +123,14 @@ def attention(
     groups, outputs = key.shape[1], (_blank_result(0), _blank_result(1))
     query, key, value, attended, log_totals = (_by_group(x, groups) for x in (query, key, value, *outputs))
     mask, scale = _spread_mask(attn_mask, query, key), _scale(query, scale)
-    if _fits_one_kernel(query, key, value, attended, mask):
-        scores = attention_dot(query.unsqueeze(4), key.unsqueeze(3), 5) * scale
-        scores = _masked(scores, mask and mask.unsqueeze(5), 0 if causal else key.shape[3])
+    if _fits_one_kernel(query, key):
+        if query.shape[3] == 1 and not causal:  # The heads of a group become queries, which read their keys together.
+            query, attended, log_totals = (x.transpose(2, 3) for x in (query, attended, log_totals))
+            mask = mask and mask.transpose(2, 3)
+        kernel, scores = _kernel_scores(_lined(query).unsqueeze(4), _lined(key).unsqueeze(3), mask, causal, scale)
         weights, factor, log_total = safe_softmax_parts(scores, 4)
-        attended.unsqueeze(4).assign((attention_dot(weights, value.unsqueeze(3), 4) * factor).to(attended.dtype))
+        mixed = attention_dot(kernel, weights, _lined(value).unsqueeze(3), 4) * factor
+        _stored(mixed.to(attended.dtype), attended.unsqueeze(4))
         log_totals.unsqueeze(4).unsqueeze(5).assign(log_total.to(log_totals.dtype))
         return outputs
     blocks = list(_blocks(query, key, causal))
@@ -113,13 +149,31 @@ def _over_queries(per_key: Expr, per_feature: Expr) -> Expr:
     return contract(left.unsqueeze(3), right.unsqueeze(2), 2).unsqueeze(2)
 
 
+def _kernel_gradients(operands: list[Expr], mask: Expr | None, causal: bool, scale: float, into: list[Expr]) -> None:
+    grad, query, attended = (_lined(operands[i]).unsqueeze(4) for i in (0, 1, 4))
+    key, value = (_lined(x).unsqueeze(3) for x in operands[2:4])
+    log_total = operands[5].realize().unsqueeze(4).unsqueeze(5).to(dtypes.widened(query.dtype))
+    kernel, scores = _kernel_scores(query, key, mask, causal, scale)
+    raw = (scores - log_total).exp()
+    mass = where(log_total.abs() > _COARSE, attention_sum(kernel, raw, 4), 1)
+    weights = raw * where(mass.eq(0), 0, 1 / mass)
+    centre = attention_sum(kernel, grad * attended, 5)
+    score_grad = weights * (attention_dot(kernel, grad, value, 5) - centre) * scale
+    _stored(attention_dot(kernel, score_grad, key, 4), into[0].unsqueeze(4))
+    _stored(attention_dot(kernel, score_grad, query, 2, 3), into[1].unsqueeze(3))
+    _stored(attention_dot(kernel, weights, grad, 2, 3), into[2].unsqueeze(3))
+
+
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, any_size=True)
 def attention_backward(*args: Any, attn_mask: Any, scale: float | None) -> Any:
     *tensors, _, causal = args
     groups, outputs = tensors[2].shape[1], [_blank_result(number) for number in range(3)]
-    grad, query, key, value, _, log_totals = (_by_group(x, groups) for x in tensors)
+    grad, query, key, value, _, log_totals = operands = [_by_group(x, groups) for x in tensors]
     query_grad, *totals = (_by_group(x, groups) for x in outputs)
     mask, factor, dtype = _spread_mask(attn_mask, query, key), _scale(query, scale), query.dtype
+    if _fits_one_kernel(query, key, backward=True):
+        _kernel_gradients(operands, mask, causal, factor, [query_grad, *totals])
+        return outputs
     sums: list[Expr] = []
     for block in _blocks(query, key, causal=False) if key.numel() and query.numel() else ():
         scores = _scores(block, query, key, mask, causal, factor)

@@ -49,9 +49,9 @@ def result_layout(number: int = 0) -> st.Shape:
     return meta.strides if st.is_dense(meta.shape, meta.strides) else st.dense(meta.shape)
 
 
-def has_attention_kernel() -> bool:
-    """Whether the call's backend takes kernels of the kind `attention`."""
-    return "attention" in _current.get().capabilities.kinds
+def has_attention_kernel(backward: bool = False) -> bool:
+    """Whether the call's backend takes kernels of the kind `attention`, or `attention_backward`."""
+    return ("attention_backward" if backward else "attention") in _current.get().capabilities.kinds
 
 
 def default_dtype() -> torch.dtype:

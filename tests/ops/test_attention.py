@@ -80,9 +80,67 @@ def test_a_nan_stays_in_its_own_query(queries):
     assert torch.equal(result.isnan(), query.isnan().any(-1, keepdim=True).expand_as(result))
 
 
-def test_wide_heads_and_transposed_masks_take_separate_products():
+def test_wide_heads_take_separate_products():
+    assert_matches_eager(flash, *_operands(5, 9, 264))
+
+
+def test_operands_that_are_not_contiguous_are_copied():
     def run(query, key, value, mask):
-        return flash(query, key, value, attn_mask=mask.t())
+        result = flash(*(x.requires_grad_() for x in (query, key, value)), attn_mask=mask.t())[0]
+        return result, torch.autograd.grad(result.sum(), (query, key, value))
 
     assert_matches_eager(run, *_operands(5, 9, 8), torch.randn(9, 5))
-    assert_matches_eager(flash, *_operands(5, 9, 264))
+
+
+def _gradients(grad, query, key, value, mask, causal):
+    inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+    result = F.scaled_dot_product_attention(*inputs, mask, is_causal=causal, enable_gqa=True)
+    return torch.autograd.grad(result, inputs, grad)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_gradients_of_every_size_are_one_launch_of_one_kernel(masked):
+    sizes = [*itertools.product((1, 9, 67, 130), (1, 7, 97), (1, 20)), (40, 50, 256), (2, 300, 255), (70, 70, 80)]
+    eager_iree.reset_stats()
+    for number, (queries, keys, features) in enumerate(sizes):
+        mask = torch.randn(2, 1, queries if number % 3 else 1, keys) if masked else None
+        operands, causal = [torch.randn(2, 4, queries, features), *_operands(queries, keys, features)], number % 4 < 2
+        settings = (mask, False) if masked else (None, causal)
+        exact = _gradients(*(x.double() for x in operands), mask if mask is None else mask.double(), settings[1])
+        found = eager_iree.unwrap(_gradients(*eager_iree.wrap([*operands, *settings])))
+        for ours, theirs, right in zip(found, _gradients(*operands, *settings), exact):
+            assert ours.stride() == theirs.stride()
+            assert (ours - right).abs().max() <= 3 * (theirs - right).abs().max() + 1e-5
+    assert eager_iree.stats().launches == 2 * len(sizes)
+    assert eager_iree.stats().compiles + eager_iree.stats().disk_hits <= 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_gradients_in_other_dtypes_are_no_worse_than_eager(dtype):
+    operands = [torch.randn(2, 4, 70, 24, dtype=dtype), *_operands(70, 110, 24, dtype)]
+    exact = _gradients(*(x.double() for x in operands), None, True)
+    found = eager_iree.unwrap(_gradients(*eager_iree.wrap(operands), None, True))
+    for ours, theirs, right in zip(found, _gradients(*operands, None, True), exact):
+        assert ours.dtype is dtype and (ours - right).norm() <= (theirs - right).norm() + 1e-12
+
+
+def test_gradients_do_not_depend_on_the_threads():
+    operands, found = eager_iree.wrap([torch.randn(2, 4, 200, 32), *_operands(200, 200, 32)]), []
+    before = torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            found.append(eager_iree.unwrap(_gradients(*operands, None, True)))
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_one_tensor_may_be_every_operand():
+    def run(x):
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            x, x, x, x, *flash(x, x, x), 0, False
+        )
+
+    for length in (1, 11):
+        assert_matches_eager(run, torch.randn(2, 2, length, 8))
