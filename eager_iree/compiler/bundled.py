@@ -129,8 +129,8 @@ def absence(device: Target) -> CompileError:
     """The error for a kernel that no bundle holds, where it cannot be compiled either."""
     name = next((fit.section.name for fit in fits(device)), None) or name_for(device)
     return CompileError(
-        f"its kernel is in no bundle, and compiling it needs {installed.missing_compilers()}. To add it, run `python -m "
-        f"eager_iree bundle --output FILE --target {name} script.py args...` where the compilers are, with inputs like "
-        "these, and list FILE in EAGER_IREE_BUNDLES",
+        f"its kernel is in no bundle, and compiling it needs {installed.missing_compilers()}. To add it, run "
+        f"`python -m eager_iree bundle --output FILE --target {name} script.py args...` where the compilers are, with "
+        "inputs like these, and list FILE in EAGER_IREE_BUNDLES",
         "the search of the bundles",
     )
