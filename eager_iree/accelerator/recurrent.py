@@ -1,6 +1,6 @@
 """Recurrent layers. On an accelerator, PyTorch expects the device to have a fused kernel for each step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..compat import torch as internals
 from ..compat.torch import Op
+from ..core.device import Device
+from ..dispatch import recurrent
 from ..ops.registry import composite
+from .indices import devices, is_ours
 
 aten = torch.ops.aten
-
-_LSTM_MODE = 2
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -70,37 +71,8 @@ _CELLS: dict[Op, Callable[..., Any]] = {
 }
 
 
-def _has_layer_kernel(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], directions: int) -> bool:
-    """The layer's rule trusts its arguments, so any that may be wrong are left to PyTorch's definition."""
-    if x.dtype is not torch.float32 or x.ndim != 3 or not x.numel() or not torch.backends.mkldnn.enabled:
-        return False
-    if any((t.dtype, t.device) != (x.dtype, x.device) for t in (*state, *weights)) or len(state) != 2:
-        return False
-    fits = state[0].shape == state[1].shape and state[0].shape[:2] == (directions, x.shape[1])
-    return fits and not torch.is_autocast_enabled(x.device.type) and internals.is_dense_and_plain(x)
-
-
-def _lstm(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *settings: Any) -> Any:
-    """Runs each layer as the CPU does, as one op, which is one program."""
-    has_biases, layers, dropout, train, bidirectional, batch_first = settings
-    steps, directions, each = x.transpose(0, 1) if batch_first else x, 1 + bidirectional, 2 + 2 * has_biases
-    if len(weights) != layers * directions * each or not _has_layer_kernel(steps, state, weights, layers * directions):
-        return internals.definition(aten.lstm.input)(x, state, weights, *settings)
-    finals = []
-    for layer in range(layers):
-        steps, outputs = steps.contiguous(), []
-        for number in range(layer * directions, (layer + 1) * directions):
-            own = list(weights[number * each : (number + 1) * each])
-            own += [] if has_biases else [torch.zeros_like(weight) for weight in own]
-            h, c = (part[number].contiguous() for part in state)
-            kind: tuple = number % directions == 1, [], _LSTM_MODE, h.shape[-1], layers, has_biases, bidirectional
-            output, *final, _ = aten.mkldnn_rnn_layer(steps, *own, h, c, *kind, batch_first, train)
-            outputs.append(output)
-            finals.append(final)
-        steps = torch.cat(outputs, -1) if bidirectional else outputs[0]
-        if layer < layers - 1:
-            steps = torch.dropout(steps, dropout, train)
-    return steps.transpose(0, 1) if batch_first else steps, *(torch.stack(parts) for parts in zip(*finals))
+def _device_of(x: Tensor) -> Device | None:
+    return devices[x.device.index] if is_ours(x) and internals.is_dense_and_plain(x) else None
 
 
 def register(library: torch.library.Library) -> None:
@@ -108,4 +80,5 @@ def register(library: torch.library.Library) -> None:
         composite(op, data_dependent=True, one_program=True)(function)
         library.impl(op, function, "CPU")  # For the fallback and for lockstep.
     for key in ("AutogradPrivateUse1", "PrivateUse1"):
-        library.impl(aten.lstm.input, _lstm, key)
+        for op, function in recurrent.routes(_device_of).items():
+            library.impl(op, function, key)

@@ -26,6 +26,7 @@ refuse_pointer = torch._C._set_throw_on_mutable_data_ptr
 no_torch_function = torch._C._disabled_torch_function_impl
 default_torch_dispatch = torch._C._disabled_torch_dispatch_impl
 increment_versions = torch._C._increment_version
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_zero_tensor = torch.Tensor._is_zerotensor
 may_assign_data = torch._has_compatible_shallow_copy_type
 get_data = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
@@ -60,6 +61,12 @@ def _kernel(op: Op, *keys: Any) -> Callable[..., Any] | None:
 def definition(op: Op) -> Callable[..., Any]:
     """The C++ definition of an op that autograd expands."""
     return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+
+
+def expansion(op: Op) -> Callable[..., Any]:
+    """The definition that autograd would use now. While a tracer runs, that may be one in Python."""
+    in_python = torch._C._dispatch_tls_is_dispatch_key_included(_Key.PythonDispatcher)
+    return op.decompose if in_python else definition(op)
 
 
 def implicit_kernel(op: Op) -> Callable[..., Any] | None:
@@ -219,6 +226,15 @@ def is_unobserved() -> bool:
     return not (
         _modes() or _function_mode() or _tracing() or _profiling() or _transforms() or _forward_ad._current_level >= 0
     )
+
+
+def is_transforming() -> bool:
+    """Whether `torch.func`, forward-mode autograd or `torch.jit.trace` may be following ops."""
+    return bool(_transforms() or _forward_ad._current_level >= 0 or _tracing())
+
+
+def dispatch_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(place) for place in range(_modes())]
 
 
 def build_identity() -> tuple[object, ...]:

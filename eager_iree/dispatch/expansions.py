@@ -1,4 +1,4 @@
-"""Ops whose C++ definition goes wrong on a device tensor, with what to run instead.
+"""Ops whose C++ definition goes wrong or is slow on a device tensor, with what to run instead.
 
 Each treats plain tensors as PyTorch does, since `tensor.guards` puts it on their way too.
 """
@@ -12,9 +12,10 @@ import torch
 from ..compat import torch as internals
 from ..compat.torch import Op
 from ..counters import counters
+from . import recurrent
 from .reading import to_host
 from .subclass_routes import ROUTES
-from .wrapper import DeviceTensor
+from .wrapper import DeviceTensor, device_of
 
 aten = torch.ops.aten
 
@@ -77,6 +78,6 @@ _RANKS = {
 
 CORRECTED: dict[Op, Callable[..., Any]] = {op: functools.partial(_with_sizes_on_host, op) for op in _READING_SIZES}
 CORRECTED[aten._pad_packed_sequence.default] = _pad_packed
-CORRECTED |= ROUTES
+CORRECTED |= ROUTES | recurrent.routes(device_of)
 CORRECTED |= {op: functools.partial(_checking, op, is_valid) for op, is_valid in _CHECKS.items()}
 CORRECTED |= {op: functools.partial(_rank_into, op, functional) for op, functional in _RANKS.items()}

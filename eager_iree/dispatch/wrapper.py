@@ -12,6 +12,10 @@ from ..core.device import Device
 from ..core.storage import Layout, Meta, Storage, View
 
 
+class Mode:
+    """Marks our modes among those on PyTorch's stacks."""
+
+
 class DeviceTensor(torch.Tensor):
     """The part of `TorchMLIRTensor` that the dispatcher needs. `concrete` is the class that it makes.
 

@@ -19,10 +19,10 @@ from ..core.device import Device
 from ..dispatch.dispatcher import dispatch, signature_of
 from ..dispatch.host import is_strided_cpu
 from ..dispatch.reading import from_host, to_host
-from ..dispatch.wrapper import DeviceTensor
+from ..dispatch.wrapper import DeviceTensor, Mode
 from ..lowering.call import flatten
 from . import guards
-from .state import FunctionMode, Mode, setting, state
+from .state import FunctionMode, setting, state
 
 _aten = torch.ops.aten
 # `Module.to` asks the second whether it may use the first.

@@ -19,6 +19,7 @@ from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..lowering.call import substitute
 from ..ops.distributions import define_running_total
+from ..ops.recurrent import define_layers
 from . import exporting, forking, labels, tracers
 from .state import FunctionMode, out_of_the_way, state
 
@@ -121,4 +122,4 @@ def install() -> tuple[torch.library.Library, ...]:
         site.wrap(_reading_through_transforms)
     for part in (exporting, forking, labels, tracers):
         part.install()
-    return library, define_running_total()
+    return library, define_running_total(), define_layers()

@@ -11,13 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..compat import torch as internals
 from ..core.device import Device
+from ..dispatch.wrapper import Mode
 
 if TYPE_CHECKING:
     from .enable import Watcher
-
-
-class Mode:
-    """Marks our modes among those on PyTorch's stacks."""
 
 
 class FunctionMode(Mode):

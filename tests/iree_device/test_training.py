@@ -65,7 +65,7 @@ def test_attention_is_fused(device):
     [
         (lambda: nn.LSTM(4, 4, 2, bidirectional=True, batch_first=True), (2, 3, 4), "mkldnn_rnn_layer"),
         (lambda: nn.LSTM(4, 4, bias=False), (3, 2, 4), "mkldnn_rnn_layer"),
-        (lambda: nn.GRU(4, 4), (3, 2, 4), "_thnn_fused_gru_cell"),
+        (lambda: nn.GRU(4, 4), (3, 2, 4), "_thnn_fused_gru_cell"),  # A mode is watching.
         (lambda: nn.LSTMCell(4, 4), (2, 4), "_thnn_fused_lstm_cell"),
     ],
 )
