@@ -11,8 +11,7 @@ from ..compat import torch as internals
 from ..core.device import Device
 from ..dispatch import draws
 from ..errors import DeviceUnavailableError
-from ..ops.distributions import define_running_total
-from ..ops.recurrent import define_layers
+from ..ops.own import define_own_ops
 from . import autocast, kernels, libraries, memory, random, recurrent, torch_iree
 from .indices import TYPE, core, devices, index_in_graph, index_of, is_ours
 
@@ -66,7 +65,7 @@ def _register() -> tuple[torch.library.Library, ...]:
             f"PyTorch has room for one device type from outside, and {taken!r} has taken it. wrap() needs none."
         )
     internals.keep_backward_on_its_thread()
-    own_ops = random.define_op(), define_running_total(), define_layers()
+    own_ops = random.define_op(), *define_own_ops()
     core().register_device_type(kernels.decide, memory.allocate, memory.grow, control.synchronize)
     internals.name_custom_device(TYPE, torch_iree)
     internals.print_from_host(is_ours)

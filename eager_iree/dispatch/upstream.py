@@ -66,7 +66,7 @@ def early_plan(call: Call, dispatch: Dispatch) -> Plan | None:
     if any(x.layout.dtype not in dtypes.NAMES or x.layout.lazy for x in call.operands):
         odd = next(x.layout for x in call.operands if x.layout.dtype not in dtypes.NAMES or x.layout.lazy)
         return FallbackPlan(f"modules do not compute in {odd.dtype if not odd.lazy else 'lazily negated views'}")
-    if (definition := internals.prim_definition(op)) is not None:
+    if (definition := internals.prim_definition(op) or (rule.definition if rule else None)) is not None:
         return _Direct(definition, call.device, dispatch)
     form = functional_form(op)
     importable = form is not None and op.namespace == "aten" and lowering.is_importable(form)

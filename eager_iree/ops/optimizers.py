@@ -1,48 +1,123 @@
-"""The steps of optimizers made with `fused=True`, and the unscaling of gradients that goes with them."""
+"""The steps of optimizers made with `fused=True`, and the unscaling of gradients that goes with them.
 
+Each parameter's step is one op of our own, and one launch. PyTorch's ops would have the learning rate in a plan's key.
+"""
+
+import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..compat import torch as internals
 from ..core import dtypes
-from .registry import Unsupported, aten, composite
+from .registry import Unsupported, aten, composite, rule
+
+# The methods take tensors or expressions, and None for a state or a number that is not in use. They give the new
+# parameter and states. Numbers may be run-time arguments, so no arithmetic is done between two of them.
+Method = Callable[..., tuple]
 
 
-def _steps(
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    *states: Sequence[Tensor],
+def _adam(param: Any, grad: Any, mean: Any, square: Any, peak: Any, *numbers: Any) -> tuple:
+    shrink, first_share, second_keep, second_share, correction, eps, rate = numbers
+    mean, square = mean + (grad - mean) * first_share, square * second_keep + grad * second_share * grad
+    peak = None if peak is None else peak.maximum(square)
+    spread = (square if peak is None else peak).sqrt() / correction + eps
+    return (param if shrink is None else param * shrink) - mean * rate / spread, mean, square, peak
+
+
+def _sgd(param: Any, grad: Any, velocity: Any, momentum: Any, share: Any, lookahead: Any, rate: Any) -> tuple:
+    """There is no `momentum` in the first step."""
+    if velocity is not None:
+        velocity = grad if momentum is None else velocity * momentum + grad * share
+        grad = velocity if lookahead is None else grad + velocity * lookahead
+    return param - grad * rate, velocity
+
+
+def _adagrad(param: Any, grad: Any, total: Any, eps: Any, rate: Any) -> tuple:
+    total = total + grad * grad
+    return param - grad * rate / (total.sqrt() + eps), total
+
+
+# With how many states and numbers each has.
+_METHODS: dict[str, tuple[Method, int, int]] = {"adam": (_adam, 3, 7), "sgd": (_sgd, 1, 4), "adagrad": (_adagrad, 1, 2)}
+
+
+def _step(name: str, maximize: bool, scale: Any, decay: Any, grad: Any, *operands: Any) -> None:
+    """`operands` are the parameter, its states and the numbers. The arithmetic has at least 32 bits."""
+    method, states, _ = _METHODS[name]
+    targets, wide = operands[: 1 + states], dtypes.widened(grad.dtype)
+    slope, param, held = grad.to(wide), targets[0].to(wide), [x if x is None else x.to(wide) for x in targets[1:]]
+    if scale is not None:
+        slope = slope / scale
+    changes = [] if scale is None else [(grad, slope)]
+    slope = -slope if maximize else slope
+    slope = slope if decay is None else slope + param * decay
+    for target, value in (*changes, *zip(targets, method(param, slope, *held, *operands[1 + states :]))):
+        if isinstance(target, Tensor):
+            target.copy_(value)
+        elif target is not None:
+            target.assign(value.to(target.dtype))
+
+
+@functools.cache
+def define_steps() -> torch.library.Library:
+    """Defines the ops that step one parameter, once."""
+    library = torch.library.Library("eager_iree", "FRAGMENT")
+    for name, (_, states, numbers) in _METHODS.items():
+        arguments = ["bool maximize, Tensor? scale, Scalar? decay, Tensor(g!) grad, Tensor(p!) param"]
+        arguments += [f"Tensor({'abc'[i]}!)? state{i}" for i in range(states)]
+        arguments += [f"Scalar? number{i}" for i in range(numbers)]
+        library.define(f"{name}_step({', '.join(arguments)}) -> ()")
+        op, step = getattr(torch.ops.eager_iree, f"{name}_step").default, functools.partial(_step, name)
+        library.impl(op, step, "CPU")
+        rule(op, dynamic=True, any_size=True, definition=step)(step)
+    return library
+
+
+def _step_all(
+    name: str,
+    lists: Sequence[Sequence[Tensor]],
+    numbers: Iterable[tuple],
+    decay: float,
     maximize: bool,
     grad_scale: Tensor | None,
     found_inf: Tensor | None,
-) -> Iterator[list[Any]]:
-    """Each parameter, its gradient and its states (None from an empty list), in at least 32 bits.
-
-    What the caller then changes in place is stored back.
-    """
+) -> None:
+    """`lists` are of parameters, gradients and states, of which those not in use are empty. Each parameter has its
+    own `numbers`. They are read before the first launch, since on a device that waits for the work before it."""
+    params, grads, *states = lists
     if any(len(group) != len(params) for group in (grads, *filter(None, states))):
         raise Unsupported("its lists differ in length")
     if found_inf is not None and float(found_inf) == 1:
         return
-    for number, (param, grad) in enumerate(zip(params, grads)):
-        dtype = dtypes.widened(param.dtype)
-        slope = grad.to(dtype)
-        if grad_scale is not None:
-            slope = slope / grad_scale.reshape(())
-            grad.copy_(slope)
-        stored = [param, *(group[number] if group else None for group in states)]
-        wide = [x if x is None else x.to(dtype) for x in stored]
-        yield [wide[0], -slope if maximize else slope, *wide[1:]]
-        for target, value in zip(stored, wide):
-            if target is not None and value is not None and target.dtype != dtype:
-                target.copy_(value)
+    op, scale = getattr(torch.ops.eager_iree, f"{name}_step").default, grad_scale
+    scale = None if scale is None else scale.reshape(())
+    unused: Sequence[Any] = [None] * len(params)
+    rows = list(zip(grads, params, *(group or unused for group in states)))
+    # Without the composite's mode, the native core repeats these calls. Plain tensors need it to reach the device.
+    with internals.unobserved() if all(map(internals.has_own_dispatch, params)) else contextlib.nullcontext():
+        if not all(_are_alike(*row) for row in rows):
+            raise Unsupported("a parameter is not of floats, or its gradient or state is unlike it")
+        for row, own in list(zip(rows, numbers)):
+            op(maximize, scale, decay or None, *row, *own)
 
 
-def _adam(
+def _are_alike(first: Tensor, *others: Tensor | None) -> bool:
+    shape, dtype = first.shape, first.dtype
+    return dtype.is_floating_point and all(x is None or (x.dtype is dtype and x.shape == shape) for x in others)
+
+
+def _counts(params: Sequence[Tensor], steps: Sequence[Tensor], *states: Sequence[Tensor]) -> Iterable[float]:
+    if any(len(group) != len(params) for group in (steps, *states)):
+        raise Unsupported("its lists differ in length")
+    return map(float, steps)
+
+
+def adam(
     decoupled: bool,
     *lists: Sequence[Tensor],
     lr: Any,
@@ -53,23 +128,21 @@ def _adam(
     amsgrad: bool,
     **options: Any,
 ) -> None:
-    lr = float(lr)
-    for number, (param, grad, mean, square, peak) in enumerate(_steps(*lists[:5], **options)):
-        step = float(lists[5][number])
-        if weight_decay and decoupled:
-            param.mul_(1 - lr * weight_decay)
-        elif weight_decay:
-            grad = grad.add(param, alpha=weight_decay)
-        mean.lerp_(grad, 1 - beta1)
-        square.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        if amsgrad:
-            square = peak.clamp_min_(square)
-        spread = square.sqrt().div_(math.sqrt(1 - beta2**step)).add_(eps)
-        param.addcdiv_(mean, spread, value=-lr / (1 - beta1**step))
+    lr, shrinks = float(lr), decoupled and weight_decay
+    fixed = 1 - lr * weight_decay if shrinks else None, 1 - beta1, beta2, 1 - beta2
+
+    def numbers(step: float) -> tuple:
+        if not (beta1**step < 1 and beta2**step < 1):
+            raise Unsupported("a step's count or a beta is out of range")
+        return *fixed, math.sqrt(1 - beta2**step), eps, lr / (1 - beta1**step)
+
+    used = lists[: 4 + amsgrad]
+    each = map(functools.cache(numbers), _counts(lists[0], lists[5], *used))
+    _step_all("adam", (*used, ())[:5], each, 0 if shrinks else weight_decay, **options)
 
 
-composite(aten._fused_adam_, data_dependent=True)(functools.partial(_adam, False))
-composite(aten._fused_adamw_, data_dependent=True)(functools.partial(_adam, True))
+composite(aten._fused_adam_, data_dependent=True)(functools.partial(adam, False))
+composite(aten._fused_adamw_, data_dependent=True)(functools.partial(adam, True))
 
 
 @composite(aten._fused_sgd_, data_dependent=True)
@@ -83,28 +156,19 @@ def sgd(
     is_first_step: bool,
     **options: Any,
 ) -> None:
-    for param, grad, velocity in _steps(*lists, **options):
-        if weight_decay:
-            grad = grad.add(param, alpha=weight_decay)
-        if momentum:
-            if is_first_step:
-                velocity.copy_(grad)
-            else:
-                velocity.mul_(momentum).add_(grad, alpha=1 - dampening)
-            grad = grad.add(velocity, alpha=momentum) if nesterov else velocity
-        param.add_(grad, alpha=-float(lr))
+    if len(lists[2]) != (len(lists[0]) if momentum else 0):
+        raise Unsupported("its lists differ in length")
+    numbers = None if is_first_step else momentum, 1 - dampening, momentum if nesterov else None, float(lr)
+    _step_all("sgd", lists, [numbers] * len(lists[0]), weight_decay, **options)
 
 
 @composite(aten._fused_adagrad_, data_dependent=True)
 def adagrad(
     *lists: Sequence[Tensor], lr: Any, lr_decay: float, weight_decay: float, eps: float, **options: Any
 ) -> None:
-    for number, (param, grad, total) in enumerate(_steps(*lists[:3], **options)):
-        if weight_decay:
-            grad = grad.add(param, alpha=weight_decay)
-        total.addcmul_(grad, grad)
-        rate = float(lr) / (1 + (float(lists[3][number]) - 1) * lr_decay)
-        param.addcdiv_(grad, total.sqrt().add_(eps), value=-rate)
+    lr = float(lr)
+    each = ((eps, lr / (1 + (step - 1) * lr_decay)) for step in _counts(lists[0], lists[3], lists[2]))
+    _step_all("adagrad", lists[:3], each, weight_decay, **options)
 
 
 @composite(aten._amp_foreach_non_finite_check_and_unscale_, data_dependent=True)

@@ -80,6 +80,7 @@ class Rule:
             offsets or values. They are then recorded once, fused, and repeated as one program.
         when: the rule applies only if this holds for the call's arguments. It may not look at the values of
             tensors, nor tell apart dynamic numbers of one class.
+        definition: for an op that is not ATen's, what the upstream lowering runs instead: a function of tensors.
     """
 
     function: Callable[..., Any]
@@ -90,6 +91,7 @@ class Rule:
     one_program: bool = False
     shape: Callable[..., Sequence[int]] | None = None
     when: Callable[..., bool] | None = None
+    definition: Callable[..., Any] | None = None
 
 
 _table: dict[Op | OpPacket, list[Rule]] = {}

@@ -18,8 +18,7 @@ from ..dispatch.expansions import CORRECTED
 from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor
 from ..lowering.call import substitute
-from ..ops.distributions import define_running_total
-from ..ops.recurrent import define_layers
+from ..ops.own import define_own_ops
 from . import exporting, forking, labels, tracers
 from .state import FunctionMode, out_of_the_way, state
 
@@ -122,4 +121,4 @@ def install() -> tuple[torch.library.Library, ...]:
         site.wrap(_reading_through_transforms)
     for part in (exporting, forking, labels, tracers):
         part.install()
-    return library, define_running_total(), define_layers()
+    return library, *define_own_ops()

@@ -1,0 +1,12 @@
+"""The ops that are this package's own. Importing must register nothing, so they are defined on first use."""
+
+import torch
+
+from .distributions import define_running_total
+from .optimizers import define_steps
+from .recurrent import define_layers
+
+
+def define_own_ops() -> tuple[torch.library.Library, ...]:
+    """Each is defined once, however often this is called."""
+    return define_running_total(), define_layers(), define_steps()
