@@ -14,7 +14,14 @@ not in the spec: they are the launch's scalars, in this order:
 | `columns`   | (outer, row)     | rows run in order; lanes along the last outer dimension        |
 | `serial`    | (outer, row)     | rows run in order; no lanes                                    |
 | `matmul`    | (batch, m, n, k) | accesses 0 and 1 are contracted over k; lanes along the last n |
+| `windows`   | (batch, m, n, k) | a convolution's `matmul`: every access has a stride for each n |
+| `stencil`   | (batch, 3, 4)    | a convolution of few channels: batch, space, channel and taps  |
 | `attention` | (3, 1, 1, 1)     | batch, queries, keys, features: a softmax between two products |
+
+Only IREE's CPU backend is given `windows` and `stencil`. Their access 1 is the input. It may be followed by a
+``bound`` for each dimension of space: the input's coordinate along it. The input reads as zero unless that lies between
+zero and its size. The first scalars are that size and the input's stride, for each bound in turn. A stencil has three
+bounds, and its lanes run along the last dimension of the batch if access 1 is ``unit``, or else along that of space.
 
 Only IREE's CPU backend is given `attention`. Its loads are contiguous along the features, or a mask's along
 the keys. Its one integer scalar says how far past a query's position a key can lie and still be visible.
@@ -31,13 +38,16 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["map", "rows", "columns", "serial", "matmul", "attention", "attention_backward"]
-Stride = Literal["fixed", "unit", "any", "across"]
+Kind = Literal["map", "rows", "columns", "serial", "matmul", "windows", "stencil", "attention", "attention_backward"]
+Stride = Literal["fixed", "unit", "any", "across", "bound"]
 Number = bool | int | float
 
 MAX_HEAD_SIZE = 256
 # The most local memory that a CPU kernel uses.
 SCRATCH_BYTES = 1 << 19
+# A stencil holds a band of its input in this much of it, and has at most this many taps in a plane.
+BAND_BYTES = 3 << 16
+MAX_TAPS = 1024
 
 
 class Binding(NamedTuple):
@@ -50,7 +60,8 @@ class Binding(NamedTuple):
 class Access(NamedTuple):
     """An affine index. Only the class of its stride along the lanes is compiled in.
 
-    ``across`` marks a load whose unit stride runs along the dimension before the lanes (k, in a matmul).
+    ``across`` marks a load whose unit stride runs along the dimension before the lanes (k, in a matmul). The left
+    operand of `windows` is ``unit`` if it is contiguous along all of k. A stencil's row is all of space.
     """
 
     step: Stride

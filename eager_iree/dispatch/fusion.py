@@ -1,6 +1,6 @@
 """Collects consecutive ops into regions, each of which runs as one program.
 
-A region is short: a matrix product or convolution and the ops after it, or a run of other ops. So the
+A region is short: a product or convolution with its padding and the ops after it, or a run of other ops. So the
 layers of a model repeat the same regions, and each is planned once, for all offsets and numbers.
 """
 
@@ -87,7 +87,8 @@ class Path:
 
     def _admits(self, member: Member, known: int, new: int) -> bool:
         (lowered, places), last = member, self.members[-1].lowered
-        if lowered.leads or len(self.members) >= _MAX_OPS or len(self.inputs) + new > _MAX_INPUTS:
+        continues = last.prologue and not lowered.prologue and any(slot in self.made for slot, _ in places)
+        if (lowered.leads and not continues) or len(self.members) >= _MAX_OPS or len(self.inputs) + new > _MAX_INPUTS:
             return False
         for number, ((slot, offset), operand) in enumerate(zip(places, lowered.call.operands)):
             # A storage that is updated in place is followed through one layout only.

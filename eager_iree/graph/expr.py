@@ -183,7 +183,14 @@ class Expr(Value):
         return where((a < b) | a.isnan() if a.is_float else a < b, a, b)
 
     def clamp(self, low: Operand, high: Operand) -> Expr:
-        return self.maximum(low).minimum(high)
+        """As `maximum` and then `minimum`, in fewer instructions if the bounds are the same for many elements.
+
+        A bound that is a number must not be NaN.
+        """
+        x = where(self < low, low, self)
+        x = where(x > high, high, x)
+        unknown = [bound.isnan() for bound in (low, high) if isinstance(bound, Expr) and bound.is_float]
+        return where(functools.reduce(Expr.__or__, unknown), math.nan, x) if unknown else x
 
     def reshape(self, *shape: int) -> Expr:
         if -1 in shape:

@@ -23,6 +23,8 @@ _NodeFields = tuple[str, torch.dtype, tuple[int, ...], tuple]
 
 # A window this narrow leaves vector lanes idle, so lanes run across windows instead.
 _NARROW_WINDOW = 8
+# The accesses of a stencil's weights, its input and its bounds.
+_STENCIL_OPERANDS = 5
 _ACCESSES = {(step, per_row): Access(step, per_row) for step in get_args(Stride) for per_row in (False, True)}
 
 
@@ -65,12 +67,16 @@ def lower(cluster: Cluster) -> SizedSpec:
     elif product is None:
         loops = _loop_nest(cluster, [*stores.values()], [*leaves.values()])
     else:
-        loops, operands = _product_nest(
-            shape, rank, [product.left, product.right], [*stores.values(), *leaves.values()]
-        )
+        others = [*stores.values(), *leaves.values()]
+        if product.kind == "matmul":
+            loops, operands = _product_nest(shape, rank, [product.left, product.right], others)
+        else:
+            loops, operands = (_stencil_nest if product.kind == "stencil" else _windows_nest)(
+                shape, rank, product, others
+            )
     builder = _Builder(shape, loops)
     if product is not None:
-        builder.add_operands(operands, product.dtype)
+        builder.add_operands(operands, product)
     ids: dict[Value, int] = {}
     resolve = cluster.resolve
     for node in cluster.nodes:
@@ -162,11 +168,39 @@ def _product_nest(shape: st.Shape, rank: int, operands: list[Place], others: lis
     return _Loops("matmul", groups, n[-1] if n else None), [left, right]
 
 
+def _windows_nest(shape: st.Shape, rank: int, product: Product, others: list[Place]) -> tuple[_Loops, list[Place]]:
+    """The lanes run along the input's windows, or along the channels if the result is contiguous in those."""
+    left, right = product.left, product.right
+    order = _sorted_dims(shape[:rank], [] if product.bounds else others[:1])
+    swaps = bool(order) and not right.strides[order[-1]] and not product.bounds
+    left, right = (right, left) if swaps else (left, right)
+    every = [place.strides for place in (*others, left, right, *(bound.place for bound in product.bounds))]
+    columns = [dim for dim in order if not left.strides[dim]]
+    rows = [dim for dim in order if not right.strides[dim] and dim not in columns]
+    batch = [dim for dim in order if dim not in rows + columns]
+    groups = [st.collapse(dims, shape, every) for dims in (batch, rows, columns, range(rank, len(shape)))]
+    ranks = (1, 4, 1, 4) if swaps else (1, 1, 4, 4)
+    lane = groups[2][-1] if groups[2] else None
+    return _Loops("windows", list(map(_padded, groups, ranks)), lane), [left, right]
+
+
+def _stencil_nest(shape: st.Shape, rank: int, product: Product, others: list[Place]) -> tuple[_Loops, list[Place]]:
+    """The lanes run along the channels if the input is contiguous in those, or else along its lines."""
+    operands = [product.left, product.right]
+    space = [[dim for dim in range(rank) if bound.place.strides[dim]] for bound in product.bounds]
+    every = [place.strides for place in others + operands]
+    batch = st.collapse([dim for dim in range(rank) if [dim] not in space], shape, every)
+    channels = [group for group in batch if all(place.strides[group[-1]] == 1 for place in operands)][-1:]
+    batch = [group for group in batch if group not in channels] + channels
+    taps = [[dim] for dim in range(rank, len(shape))]
+    return _Loops("stencil", [_padded(batch, 3), space, taps], (channels or space)[-1] or None), operands
+
+
 class _Builder:
     """Numbers the bindings, accesses and nodes of one spec."""
 
     def __init__(self, shape: st.Shape, loops: _Loops) -> None:
-        self.loops = loops
+        self.shape, self.loops = shape, loops
         dims = [group for groups in loops.groups for group in groups]
         self.scalars: list[Number] = [math.prod(map(shape.__getitem__, group)) if group else 1 for group in dims]
         # A loop steps as the last of its dimensions does, and one that only pads the rank takes an appended zero.
@@ -188,7 +222,7 @@ class _Builder:
     def access(self, place: Place, step: Stride | None = None, may_turn: bool = False) -> int:
         if place.buffer is not None and place.buffer.slot is not None:
             self.patches.append(Patch(len(self.scalars), place.buffer.slot))
-        kind, _, lane = self.loops
+        kind, groups, lane = self.loops
         strides = self.pick((*place.strides, 0))
         self.scalars += (place.offset, *strides)
         if kind in ("attention", "attention_backward"):
@@ -198,22 +232,42 @@ class _Builder:
             step = "fixed" if stride == 0 else "unit" if stride == 1 else "any"
             if may_turn and step == "any" and kind == "map" and strides[-2] == 1:
                 step = "across"
-        self.accesses.append(_ACCESSES[step, self.row_rank > 0 and not any(strides[-self.row_rank :])])
+        per_row = self.row_rank > 0 and not any(strides[-self.row_rank :])
+        if kind == "stencil" and lane is not None and len(self.accesses) >= _STENCIL_OPERANDS:
+            per_row = not any(place.strides[dim] for group in groups[1] for dim in group)
+        self.accesses.append(_ACCESSES[step, per_row])
         return len(self.accesses) - 1
 
     def node(self, op: str, dtype: torch.dtype, args: tuple[int, ...] = (), attr: tuple = ()) -> int:
         return self.nodes.setdefault((op, dtype, args, attr), len(self.nodes))
 
-    def add_operands(self, operands: list[Place], dtype: torch.dtype) -> None:
-        _, _, n, k = self.loops.groups
-        right: Stride = "any"
-        if len(k) == 1:
-            right = "unit" if not n[0] or operands[1].strides[n[0][-1]] == 1 else "across"
-        steps: list[Stride] = ["any", right]
-        for place, step in zip(operands, steps):
+    def add_operands(self, operands: list[Place], product: Product) -> None:
+        dtype = product.dtype
+        for place, step in zip(operands, self._operand_steps(operands[0], operands[1], bool(product.bounds))):
             node = self.node("load", dtype, attr=(self.binding(place.buffer, dtype), self.access(place, step)))
             wide = dtypes.widened(dtype)
             self.operands += (node if wide == dtype else self.node("cast", wide, (node,)),)
+        for place, *numbers in product.bounds:
+            self.access(place, "bound")
+            for number in numbers:
+                self.add(Value("scalar", torch.int64, (), attr=number), ())
+
+    def _operand_steps(self, left: Place, right: Place, bounded: bool) -> tuple[Stride, Stride]:
+        kind, (batch, *_, n, k), lane = self.loops
+        if kind == "stencil":
+            return "any", "unit" if lane == batch[-1] else "any"
+        if kind == "matmul":
+            along_lanes = not n[0] or right.strides[n[0][-1]] == 1
+            return "any", "any" if len(k) > 1 else "unit" if along_lanes else "across"
+        depth = st.collapse([dim for group in k for dim in group], self.shape, [left.strides])
+        flat = len(depth) < 2 and all(left.strides[group[-1]] == 1 for group in depth)
+        # The right operand is read along k or along the lanes, whichever has the longer contiguous runs.
+        runs = [
+            math.prod(self.shape[d] for d in dims) if dims and right.strides[dims[-1]] == 1 else 0
+            for dims in (k[-1], lane)
+        ]
+        turned = not bounded and runs[0] > runs[1]
+        return "unit" if flat else "any", "across" if turned else "any"
 
     def add_leaf(self, value: Value, place: Place) -> int:
         op, dtype = value.op, value.dtype

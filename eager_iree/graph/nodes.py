@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from ..core import strides as st
+from ..core.spec import Kind
 from ..core.strides import Shape
 
 # The nodes whose `attr` is a `Place`, those that have `sources`, and those that give a kernel its anchor.
@@ -32,6 +33,15 @@ class Buffer:
     dtype: torch.dtype
     slot: int | None = None
     writes: list[Write] = field(default_factory=list)
+    margins: Margins | None = None
+
+
+class Margins(NamedTuple):
+    """Says of a temporary that `whole`, which loads it, is `inner` moved up by `before`, with zeros around."""
+
+    whole: Any
+    inner: Any
+    before: Shape
 
 
 class Place(NamedTuple):
@@ -71,13 +81,35 @@ class Anchor(NamedTuple):
         return shape == self.domain or (self.kind == "reduce" and shape == self.row_shape)
 
 
+class Bound(NamedTuple):
+    """A coordinate of a convolution's input, which has this `size` and `stride` along it, and zeros beyond."""
+
+    place: Place
+    size: int
+    stride: int
+
+
 class Product(NamedTuple):
-    """The operands of a matrix product. Their strides cover the result's dimensions, then `depth`."""
+    """The operands of a matrix product, for a kernel of this `kind`. Their strides cover the result's dimensions, then
+    `depth`. The `bounds` are the right one's."""
 
     left: Place
     right: Place
     depth: Shape
     dtype: torch.dtype
+    kind: Kind = "matmul"
+    bounds: tuple[Bound, ...] = ()
+
+    def viewed(self, move: Callable[[Place, int], Place | None]) -> Product | None:
+        """This product with `move(place, len(depth))` for each place, if there are such, and no bound is split."""
+        rank = len(self.depth)
+        left, right, *places = (move(place, rank) for place in (*self[:2], *(bound.place for bound in self.bounds)))
+        bounds = [old._replace(place=new) for old, new in zip(self.bounds, places) if new is not None]
+        if left is None or right is None or len(bounds) < len(places):
+            return None
+        if any(sum(map(bool, bound.place.strides[:-rank])) > 1 for bound in bounds):
+            return None
+        return self._replace(left=left, right=right, bounds=tuple(bounds))
 
 
 @dataclass(eq=False)
@@ -243,12 +275,12 @@ class Value:
                 place = move(node.attr)
                 result = place and self.leaf(node.op, node.dtype, shape, place)
             elif node.op == "matmul":
-                product = node.attr
-                left, right = (move(side, len(product.depth)) for side in product[:2])
                 once = math.prod(shape) == self.numel() and st.is_dense(shape, view[1])
+                # A convolution's kernel suits one order of its result's dimensions.
+                in_order = node.attr.kind == "matmul" or st.reshaped(self.shape, layout, shape) == view[1]
+                attr = once and in_order and node.attr.viewed(move)
                 anchor = Anchor("matmul", shape, identity=object())
-                attr = product._replace(left=left, right=right)
-                result = once and left and right and type(self)("matmul", node.dtype, shape, (), attr, anchor)
+                result = attr and type(self)("matmul", node.dtype, shape, (), attr, anchor)
             elif node.op in ("reduce", "scan"):
                 result = None
             elif node.args:

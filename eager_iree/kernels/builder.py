@@ -48,6 +48,9 @@ class Register:
     def __or__(self, other: Register | int) -> Register:
         return self._binary("arith.ori", other)
 
+    def __xor__(self, other: Register | int) -> Register:
+        return self._binary("arith.xori", other)
+
     def __lt__(self, other: Register | int) -> Register:
         return self.builder.compare("slt", self, other)
 
@@ -56,6 +59,9 @@ class Register:
 
     def min(self, other: Register | int) -> Register:
         return self._binary("arith.minsi", other)
+
+    def max(self, other: Register | int) -> Register:
+        return self._binary("arith.maxsi", other)
 
     def ceil_div(self, other: Register | int) -> Register:
         return (self + other - 1) // other

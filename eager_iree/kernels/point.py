@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from ..core.spec import Node, Store
+from ..core.spec import Access, Node, Store
 from .builder import Memory, Register, Registers
 from .cpu.rounding import rounded
 from .frame import Frame
@@ -228,12 +228,12 @@ class Point:
             self.store(store)
 
 
-def uniform_instructions(frame: Frame) -> list[int]:
-    """The instructions that do not vary along the lanes, and can be computed before a loop over them."""
+def uniform_instructions(frame: Frame, stays: Callable[[Access], bool] = lambda a: a.step == "fixed") -> list[int]:
+    """The instructions that can be computed before a loop in which some accesses stay put: by default, over lanes."""
     uniform: set[int] = set()
     for number, (op, _, args, attr) in enumerate(frame.formula.instructions):
         if op == "parameter":
-            same = attr.op == "scalar" or frame.spec.accesses[attr.attr[-1]].step == "fixed"
+            same = attr.op == "scalar" or stays(frame.spec.accesses[attr.attr[-1]])
         else:
             same = op not in ("reduce", "scan", "matmul") and uniform.issuperset(args)
         if same:

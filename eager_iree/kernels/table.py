@@ -8,6 +8,7 @@ from .cpu.attention import CpuAttention
 from .cpu.attention_backward import CpuAttentionBackward
 from .cpu.loops import CpuLoops
 from .cpu.matmul import CpuMatmul
+from .cpu.stencil import CpuStencil
 from .gpu.elementwise import GpuElementwise
 from .gpu.matmul import GpuMatmul
 from .gpu.rows import GpuRows
@@ -21,6 +22,8 @@ SCHEDULES: tuple[Schedule, ...] = (
     CpuLoops("columns", along_row=False, lanes=32),
     CpuLoops("serial", along_row=True),
     CpuMatmul(),
+    CpuMatmul("windows"),
+    CpuStencil(),
     CpuAttention(),
     CpuAttentionBackward(),
     GpuElementwise(),

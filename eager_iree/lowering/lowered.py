@@ -38,7 +38,7 @@ class Lowered:
     """A call's program, or a function that makes it, and what the dispatcher must know before it runs.
 
     `written` are the operands that it changes. One that is `fusable` may join a region, and then needs no program
-    of its own; one that `leads` starts a region.
+    of its own; one that `leads` starts a region, unless it takes the result of a `prologue` that has just done so.
     """
 
     call: Call
@@ -48,6 +48,7 @@ class Lowered:
     has_checks: bool
     fusable: bool = False
     leads: bool = False
+    prologue: bool = False
 
     def program(self) -> Program:
         if not isinstance(self.source, Program):

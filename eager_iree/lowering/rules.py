@@ -39,10 +39,12 @@ def lower(call: Call, description: Description) -> Lowered:
             store(value, operands[outputs.targets[number]])
     products = count_products(fresh + buffers)
     # Attention and appending to a cache gain nothing, and their shapes change with each generated token.
-    fusable &= products < 2 and not any(len({write.shape for write in buffer.writes}) > 1 for buffer in fresh)
+    pieced = any(len({write.shape for write in buffer.writes}) > 1 for buffer in fresh)
+    prologue = call.rule is not None and call.rule.prologue
+    fusable &= products < 2 and (prologue or not pieced)
     written = frozenset(slot for slot, buffer in enumerate(buffers) if buffer.writes)
     build = functools.partial(assemble, call.signature.name, buffers, fresh, checks)
-    return Lowered(call, outputs, build, written, bool(checks), fusable, leads=products > 0)
+    return Lowered(call, outputs, build, written, bool(checks), fusable, prologue or products > 0, prologue)
 
 
 def filler(dtype: torch.dtype) -> float:

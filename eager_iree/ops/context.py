@@ -9,6 +9,7 @@ import torch
 
 from ..core import strides as st
 from ..core.device import Capabilities
+from ..core.spec import Kind
 from ..core.storage import Meta
 from ..graph.expr import Expr
 
@@ -52,6 +53,11 @@ def result_layout(number: int = 0) -> st.Shape:
 def has_attention_kernel(backward: bool = False) -> bool:
     """Whether the call's backend takes kernels of the kind `attention`, or `attention_backward`."""
     return ("attention_backward" if backward else "attention") in _current.get().capabilities.kinds
+
+
+def has_kernel(kind: Kind) -> bool:
+    """Whether the call's backend takes kernels of this kind."""
+    return kind in _current.get().capabilities.kinds
 
 
 def default_dtype() -> torch.dtype:

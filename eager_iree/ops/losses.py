@@ -82,7 +82,7 @@ def huber_loss(x: Expr, target: Expr, reduction: int, delta: float) -> Expr:
 @rule(aten.huber_loss_backward, any_size=True)
 def huber_loss_backward(grad: Expr, x: Expr, target: Expr, reduction: int, delta: float) -> Expr:
     limit = rounded(delta, common_dtype(x, target))
-    return (x - target).clamp(-limit, limit) * _spread(grad, x, reduction)
+    return (x - target).maximum(-limit).minimum(limit) * _spread(grad, x, reduction)
 
 
 @rule(aten.smooth_l1_loss, any_size=True)

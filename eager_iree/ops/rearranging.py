@@ -13,9 +13,9 @@ from .scatter import summed_at
 from .windows import padded, per_dimension, windows
 
 
-@rule(aten.constant_pad_nd, dynamic=True)
+@rule(aten.constant_pad_nd, prologue=True)
 def constant_pad(x: Expr, pad: Sequence[int], value: Operand) -> Expr:
-    return padded(x, pad[::2][::-1], result().shape[x.ndim - len(pad) // 2 :], value)
+    return padded(x, pad[::2][::-1], result().shape[x.ndim - len(pad) // 2 :], value, result_layout())
 
 
 def _reflected(place: Expr, size: int) -> Expr:

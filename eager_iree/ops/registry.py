@@ -78,6 +78,7 @@ class Rule:
             results itself: their shapes depend on values, or the rule is PyTorch's own CPU definition.
         one_program: the composite's ops depend only on its operands' layouts and its other arguments, not on
             offsets or values. They are then recorded once, fused, and repeated as one program.
+        prologue: with `fuse`, the op starts a region, which a product or convolution of its result may join.
         when: the rule applies only if this holds for the call's arguments. It may not look at the values of
             tensors, nor tell apart dynamic numbers of one class.
         definition: for an op that is not ATen's, what the upstream lowering runs instead: a function of tensors.
@@ -89,6 +90,7 @@ class Rule:
     any_size: bool = False
     data_dependent: bool = False
     one_program: bool = False
+    prologue: bool = False
     shape: Callable[..., Sequence[int]] | None = None
     when: Callable[..., bool] | None = None
     definition: Callable[..., Any] | None = None

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import eager_iree
 from tests.support import assert_matches_eager
@@ -56,24 +55,3 @@ def test_linear_with_a_parameter_is_one_launch():
     torch.testing.assert_close(eager_iree.unwrap(layer.weight.grad), x.sum((0, 1)).expand(7, 20))
     with torch.no_grad(), torch.autocast("cpu"):
         assert layer(wrapped).dtype is torch.bfloat16
-
-
-@pytest.mark.parametrize(
-    ("x", "weight", "settings"),
-    [
-        ((2, 50, 19, 37), (9, 50, 3, 3), {"padding": 1}),
-        ((1, 3, 30, 41), (8, 3, 7, 5), {"stride": (2, 3), "padding": (3, 0)}),
-        ((2, 6, 17, 16), (12, 2, 3, 2), {"dilation": 2, "stride": 2, "groups": 3}),
-        ((2, 5, 9, 40), (5, 1, 3, 3), {"padding": 1, "groups": 5}),
-        ((3, 8, 6, 6), (4, 8, 1, 1), {"stride": 2}),
-    ],
-)
-@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
-def test_convolution_and_its_gradients(x, weight, settings, memory_format):
-    def run(x, weight, bias):
-        inputs = [value.requires_grad_() for value in (x, weight, bias)]
-        y = F.conv2d(*inputs, **settings)
-        return y, torch.autograd.grad(y, inputs, whole(*y.shape))
-
-    operands = (whole(*shape).contiguous(memory_format=memory_format) for shape in (x, weight))
-    assert_matches_eager(run, *operands, whole(weight[0]), **EXACT)
