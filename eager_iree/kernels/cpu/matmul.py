@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...core.spec import Kind, Spec
-from ..builder import Memory, Register, Registers, bytes_of, product, unravel
+from ..builder import Memory, Register, Registers, bytes_of, dot, product, unravel
 from ..frame import Frame
 from ..point import Point, uniform_instructions
 from . import thin
@@ -72,6 +72,9 @@ class _Product(Product):
         # Where several dimensions make up k or m, a table has the left operand's offset for each point of a block.
         self.flat = self.k.stop - self.k.start == 1 or frame.spec.accesses[0].step == "unit"
         self.moves = None if self.flat else frame.scratch(deepest, "i64")
+        self.most_spare = self.lanes // 4
+        self.spare = frame.scratch(max(self.most_spare, 1) * deepest, self.element)
+        self.below = frame.accesses[0][1][self.m.stop - 1] * tuning.tile_rows
         self.starts = frame.scratch(tuning.block_rows, "i64") if self.m.stop - self.m.start > 1 else None
 
     def multiply(self, rows: Range, columns: Range) -> None:
@@ -87,14 +90,15 @@ class _Product(Product):
         def block(block_rows: Range, panel: Range, depths: Range) -> None:
             packer.pack(panel, depths)
             self._list(self.moves, self.k, depths)
-            ahead = self._next_block(panel, depths)
+            ahead, wide = self._next_block(panel, depths), (panel[0], self._set_aside(panel, depths))
 
             def tile(tile_rows: Range) -> None:
                 above = tile_rows[0] - block_rows[0]
                 # Sums that wait for no further block all use the same place, which stays in the L1 cache.
                 at = b.select(packer.depth < self.depth, above * packer.panel, 0)
                 starts = self._starts(block_rows, tile_rows)
-                self._tile(starts, panel, depths, at, ahead(above // self.tuning.tile_rows))
+                self._tile(starts, tile_rows, wide, depths, at, ahead(above // self.tuning.tile_rows))
+                b.loop(wide[1], panel[1], 1, lambda i: self._dots(starts, i - wide[1], depths, at + i - panel[0]))
                 b.branch(depths[1].eq(self.depth), lambda: self.finish(tile_rows, panel, at))
 
             b.chunks(block_rows, self.tuning.tile_rows, tile)
@@ -107,6 +111,51 @@ class _Product(Product):
             b.chunks(columns, packer.panel, panel)
 
         b.chunks(rows, self.tuning.block_rows, band)
+
+    def _set_aside(self, panel: Range, depths: Range) -> Register:
+        """A last vector of few columns would be mostly idle. Lays those out along k instead, and gives the first."""
+        b, count, spare = self.b, depths[1] - depths[0], (panel[1] - panel[0]) % self.lanes
+        if not self.flat:
+            return panel[1]
+        pays = (spare < self.most_spare + 1) & self.left_step.eq(1) & (spare * self.lanes < count)
+        first = panel[1] - b.select(pays, spare, 0)
+
+        def column(number: Register) -> None:
+            slot, to = self.packer.slot(0, number - panel[0]), (number - first) * self.packer.depth
+            b.loop(0, count, 1, lambda k: b.store(self.spare, to + k, b.load(self.packer.block, slot + k * self.width)))
+
+        b.loop(first, panel[1], 1, column)
+        return first
+
+    def _dots(self, starts: Registers, number: Register, depths: Range, at: Register) -> None:
+        """Adds one block's share to a tile's sums for a column that was set aside."""
+        b = self.b
+
+        def step(k: Register, mask: Register | None, *totals: Register) -> Registers:
+            column = b.load(self.spare, number * self.packer.depth + k - depths[0], self.lanes, mask)
+            rows = [self.widen(b.load(self.left, start + k, self.lanes, mask)) for start in starts]
+            for start in starts:
+                b.prefetch(self.left, start + (k + self.below))
+            return [b.fma(row, column, total) for row, total in zip(rows, totals)]
+
+        for i, total in enumerate(b.lane_loop(*depths, self.lanes, step, [self.zero] * len(starts))):
+            place, share = at + self.packer.panel * i, b.fold_lanes(total, lambda x, y: b.op("arith.addf", x, y))
+            b.store(
+                self.sums, place, b.select(depths[0].eq(0), share, b.op("arith.addf", share, b.load(self.sums, place)))
+            )
+
+    def _prefetch_tail(self, row: Register, column: Register, vectors: int) -> None:
+        """What the tail will read and write along one row."""
+        frame, spec, zero = self.frame, self.frame.spec, self.b.const(0)
+        coordinates = [*self.coordinates, *[zero] * (self.n.stop - self.m.start)]
+        coordinates[self.m.stop - 1], coordinates[self.n.stop - 1] = row, column
+        loads = [node.attr for node in spec.nodes if node.op == "load"][2:]
+        for binding, access in loads + [(store.binding, store.access) for store in spec.stores]:
+            if access is not None and spec.accesses[access].step == "unit":
+                memory, (offset, strides) = frame.bindings[binding], frame.accesses[access]
+                start = offset + dot(coordinates, strides)
+                for i in range(0, vectors * self.lanes, 64 // bytes_of(memory.element)):
+                    self.b.prefetch(memory, start + i, level=2)
 
     def _list(self, table: Memory | None, dims: slice, part: Range) -> None:
         if table is not None:
@@ -152,11 +201,19 @@ class _Product(Product):
         return for_tile
 
     def _tile(
-        self, starts: Registers, panel: Range, depths: Range, at: Register, prefetch: Callable[[Register], None]
+        self,
+        starts: Registers,
+        rows: Range,
+        panel: Range,
+        depths: Range,
+        at: Register,
+        prefetch: Callable[[Register], None],
     ) -> None:
         """Adds one block's share to the sums of a tile of rows."""
         b, count = self.b, depths[1] - depths[0]
-        below = self.frame.accesses[0][1][self.m.stop - 1] * self.tuning.tile_rows
+        # In the last block, each run of steps prefetches for the tail of this many rows.
+        runs = count.ceil_div(self.tuning.prefetch_every)
+        share = b.select(depths[1].eq(self.depth), b.const(self.tuning.tile_rows).ceil_div(runs), 0)
 
         def move(k: Register, moved: Register) -> Register:
             return moved if self.moves is None else b.index(b.load(self.moves, k))
@@ -176,7 +233,9 @@ class _Product(Product):
             def run(first: Register, moved: Register, *totals: Register) -> Registers:
                 prefetch(first)
                 for start in starts:
-                    b.prefetch(self.left, start + (move(first, moved) + below))
+                    b.prefetch(self.left, start + (move(first, moved) + self.below))
+                row = rows[0] + first // self.tuning.prefetch_every * share
+                b.loop(row, (row + share).min(rows[1]), 1, lambda i: self._prefetch_tail(i, panel[0] + column, vectors))
                 return b.loop(first, (first + self.tuning.prefetch_every).min(count), 1, step, [moved, *totals])
 
             zeros = [self.zero] * (self.tuning.tile_rows * vectors)
