@@ -41,6 +41,11 @@ class Capabilities(NamedTuple):
     float64: bool = True
     lowering: Lowering = "tuned"
 
+    @property
+    def quantized(self) -> bool:
+        """Whether its products read integer weights as they are."""
+        return "quantized" in self.kinds and self.lowering == "tuned"
+
 
 class Kernel(Protocol):
     """The code for one source, which may still be with the compiler."""

@@ -16,6 +16,7 @@ not in the spec: they are the launch's scalars, in this order:
 | `matmul`    | (batch, m, n, k) | accesses 0 and 1 are contracted over k; lanes along the last n |
 | `windows`   | (batch, m, n, k) | a convolution's `matmul`: every access has a stride for each n |
 | `stencil`   | (batch, 3, 4)    | a convolution of few channels: batch, space, channel and taps  |
+| `quantized` | (4, 2)           | a sum over groups of k, of floats times weights of four bits   |
 | `attention` | (3, 1, 1, 1)     | batch, queries, keys, features: a softmax between two products |
 
 Only IREE's CPU backend is given `windows` and `stencil`. Their access 1 is the input. It may be followed by a
@@ -30,6 +31,9 @@ Each of its `matmul` nodes has the dimension that it sums over as its `attr`.
 `attention_backward` has the same loops and the same terms, and five products. It stores three of them as they are: the
 gradients of the queries, keys and values. The last two are summed over the last dimension of the batch too, along which
 query heads share keys. `kernels/attention.py` names the parts of both kinds.
+
+Only IREE's CPU backend is given `quantized`, or a `matmul` whose right operand is int8. The dimensions of `quantized`
+are row, block, nibble, byte, group and k. It loads dense float32 rows, bytes, scales, and the zero after each scale.
 """
 
 import hashlib
@@ -38,7 +42,9 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Kind = Literal["map", "rows", "columns", "serial", "matmul", "windows", "stencil", "attention", "attention_backward"]
+Kind = Literal[
+    "map", "rows", "columns", "serial", "matmul", "windows", "stencil", "quantized", "attention", "attention_backward"
+]
 Stride = Literal["fixed", "unit", "any", "across", "bound"]
 Number = bool | int | float
 

@@ -92,7 +92,8 @@ class KernelPlan:
 
     def _runs_now(self, job: Job) -> bool:
         """A guard's error is raised at the call."""
-        return self.lowered.has_checks or (self.has_run and not job.origin.thread.fuse and not queue.busy)
+        waits = job.origin.thread.fuse or self.lowered.feeds or queue.busy
+        return self.lowered.has_checks or (self.has_run and not waits)
 
     def _start(self, job: Job) -> None:
         if (tape := recording.tape.get()) is not None:

@@ -54,11 +54,14 @@ class Queue:
     def submit(self, job: Job) -> None:
         fuse = job.origin.thread.fuse
         keep = _MAX_BACKLOG if fuse or sum(storage.nbytes for storage in job.outputs) < _LARGE_BYTES else 0
-        fuse = fuse and job.plan.lowered.fusable
-        if not fuse:
+        lowered = job.plan.lowered
+        opens = lowered.feeds or (fuse and lowered.fusable)
+        # A product may join the conversion that feeds it.
+        joins = opens or (lowered.fusable and lowered.leads and bool(self.region))
+        if not joins:
             job.ready()
         with locks.core:
-            while not (fuse and self.region.add(job)):
+            while not (joins and (opens or self.region) and self.region.add(job)):
                 if not self.region:
                     self.backlog.append(job)
                     break

@@ -19,8 +19,9 @@ from ..core.device import BORROW_BYTES
 from ..core.storage import Layout, Storage, View
 from ..counters import counters
 from ..lowering.call import NumberSlot, Signature
+from ..lowering.lowered import Lowered
 from ..lowering.numbers import BOUNDARIES
-from ..native.interface import Core, Return, Route
+from ..native.interface import Core, Joining, Return, Route
 from ..runtime import observe
 from .fusion import NativeOpenRegion, Path
 from .queue import queue
@@ -66,7 +67,13 @@ def teach_plan(plan: KernelPlan, invocation: Invocation) -> None:
     numbers = [names.index(name) for name, value in given if type(value) is NumberSlot]
     program = native_program(plan.runner) if plan.has_run else None
     name = internals.full_name(call.signature.op)
-    core.teach(*name, storages, plan, results, list(_returns(plan)), numbers, plan.lowered.fusable, program)
+    core.teach(*name, storages, plan, results, list(_returns(plan)), numbers, _joining(plan.lowered), program)
+
+
+def _joining(lowered: Lowered) -> Joining:
+    if not lowered.fusable:
+        return Joining.NEVER
+    return Joining.ALWAYS if lowered.feeds else Joining.IF_FED if lowered.leads else Joining.WITH_FUSE
 
 
 def _returns(plan: KernelPlan) -> Iterator[tuple[Return, int]]:

@@ -472,28 +472,30 @@ def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     return Expr.apply("where", dtype, condition.to(torch.bool), lift(a, dtype), lift(b, dtype))
 
 
-def contract(a: Expr, b: Expr, count: int = 1) -> Expr:
+def contract(a: Expr, b: Expr, count: int = 1, of_bytes: bool = False) -> Expr:
     """The sum of `a * b` over the last `count` dimensions, as a matrix product.
 
-    The operands broadcast, and may be any strided views: a convolution is a contraction of windows.
+    The operands broadcast, and may be any strided views: a convolution is a contraction of windows. With `of_bytes`,
+    the kernel reads `b`, which is int8, as it is.
     """
     whole = st.broadcast(a.shape, b.shape)
     shape, depth = whole[:-count], whole[-count:]
     if 0 in whole:
         return full(shape, 0, dtypes.widened(a.dtype))
-    if not a.is_float or a.dtype != b.dtype:
+    if not of_bytes and (not a.is_float or a.dtype != b.dtype):
         return (a * b).sum(range(len(shape), len(whole))).reshape(*shape)
     left, right = (x.realize().expand(whole).attr for x in (a, b))
     anchor = Anchor("matmul", shape, identity=object())
-    return Expr("matmul", dtypes.widened(a.dtype), shape, (), Product(left, right, depth, a.dtype), anchor)
+    product = Product(left, right, depth, a.dtype, of_bytes=of_bytes)
+    return Expr("matmul", dtypes.widened(a.dtype), shape, (), product, anchor)
 
 
-def matmul(a: Expr, b: Expr) -> Expr:
+def matmul(a: Expr, b: Expr, of_bytes: bool = False) -> Expr:
     """The product of matrices, with broadcast batch dimensions."""
     a = a.realize()
     if a.attr.strides[-2] and a.attr.strides[-1] > 1 and b.shape[-1] > _WIDE_PRODUCT:
         a = a.copy()  # The kernel reads the left operand along its rows, once per panel of columns.
-    return contract(a.unsqueeze(-2), b.realize().transpose().unsqueeze(-3))
+    return contract(a.unsqueeze(-2), b.realize().transpose().unsqueeze(-3), of_bytes=of_bytes)
 
 
 def attention_kernel(domain: st.Shape) -> Anchor:

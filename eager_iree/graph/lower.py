@@ -64,12 +64,14 @@ def lower(cluster: Cluster) -> SizedSpec:
     if cluster.anchor is not None and cluster.anchor.kind == "attention":
         backward = any(node.op == "dot" and node.attr == 3 for node in cluster.nodes)
         loops = _Loops("attention_backward" if backward else "attention", [[[0], [1], [2]], [[3]], [[4]], [[5]]], None)
+    elif cluster.anchor is not None and cluster.anchor.kind == "quantized":
+        loops = _Loops("quantized", [[[0], [1], [2], [3]], [[4], [5]]], [3])
     elif product is None:
         loops = _loop_nest(cluster, [*stores.values()], [*leaves.values()])
     else:
         others = [*stores.values(), *leaves.values()]
         if product.kind == "matmul":
-            loops, operands = _product_nest(shape, rank, [product.left, product.right], others)
+            loops, operands = _product_nest(shape, rank, product, others)
         else:
             loops, operands = (_stencil_nest if product.kind == "stencil" else _windows_nest)(
                 shape, rank, product, others
@@ -143,11 +145,12 @@ def _map_nest(groups: Groups, leaves: list[Place]) -> _Loops:
     return _Loops("map", [_padded(groups, 4), []], lane)
 
 
-def _product_nest(shape: st.Shape, rank: int, operands: list[Place], others: list[Place]) -> tuple[_Loops, list[Place]]:
+def _product_nest(shape: st.Shape, rank: int, product: Product, others: list[Place]) -> tuple[_Loops, list[Place]]:
     """Sorts the result's dimensions into batch, m and n. The operand that moves along the result's
-    fastest dimension becomes the right one."""
+    fastest dimension becomes the right one, unless that is of bytes."""
     order = _sorted_dims(shape[:rank], others[:1])
-    left, right = operands[::-1] if order and not operands[1].strides[order[-1]] else operands
+    swaps = order and not product.right.strides[order[-1]] and not product.of_bytes
+    left, right = (product.right, product.left) if swaps else (product.left, product.right)
     rest = [place.strides for place in others]
     every = rest + [left.strides, right.strides]
     columns: list[int] = []
@@ -242,10 +245,10 @@ class _Builder:
         return self.nodes.setdefault((op, dtype, args, attr), len(self.nodes))
 
     def add_operands(self, operands: list[Place], product: Product) -> None:
-        dtype = product.dtype
-        for place, step in zip(operands, self._operand_steps(operands[0], operands[1], bool(product.bounds))):
+        wide, types = dtypes.widened(product.dtype), (product.dtype, torch.int8 if product.of_bytes else product.dtype)
+        steps = self._operand_steps(operands[0], operands[1], bool(product.bounds))
+        for place, step, dtype in zip(operands, steps, types):
             node = self.node("load", dtype, attr=(self.binding(place.buffer, dtype), self.access(place, step)))
-            wide = dtypes.widened(dtype)
             self.operands += (node if wide == dtype else self.node("cast", wide, (node,)),)
         for place, *numbers in product.bounds:
             self.access(place, "bound")

@@ -78,7 +78,7 @@ class Anchor(NamedTuple):
     def admits(self, shape: Shape) -> bool:
         if self.kind == "attention":
             return True
-        return shape == self.domain or (self.kind == "reduce" and shape == self.row_shape)
+        return shape == self.domain or (self.kind in ("reduce", "quantized") and shape == self.row_shape)
 
 
 class Bound(NamedTuple):
@@ -99,6 +99,8 @@ class Product(NamedTuple):
     dtype: torch.dtype
     kind: Kind = "matmul"
     bounds: tuple[Bound, ...] = ()
+    # Whether the right operand is int8, and only the left one has `dtype`.
+    of_bytes: bool = False
 
     def viewed(self, move: Callable[[Place, int], Place | None]) -> Product | None:
         """This product with `move(place, len(depth))` for each place, if there are such, and no bound is split."""

@@ -174,6 +174,13 @@ class Builder:
         text = f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}"
         return self.define(text, a.element, len(picks))
 
+    def reinterpret(self, vector: Register, element: str) -> Register:
+        """The same bytes, as a vector of other elements."""
+        lanes = vector.lanes * bytes_of(vector.element) // bytes_of(element)
+        # IREE miscompiles a `vector.bitcast` that is beside a change of width.
+        text = f"llvm.bitcast {vector} : {vector.type} to {type_of(element, lanes)}"
+        return vector if element == vector.element else self.define(text, element, lanes)
+
     def lane(self, vector: Register, lane: int) -> Register:
         return self.define(f"vector.extract {vector}[{lane}] : {vector.element} from {vector.type}", vector.element)
 

@@ -25,11 +25,15 @@ _CACHE_LINE = 64
 
 
 class Machine(NamedTuple):
-    """What an emitter knows of its target. `vector_bytes` is 0 on a GPU, where each thread computes scalars."""
+    """What an emitter knows of its target. `vector_bytes` is 0 on a GPU, where each thread computes scalars.
+
+    `features` are a CPU's, by LLVM's names.
+    """
 
     vector_bytes: int
     registers: int
     has_f64: bool
+    features: frozenset[str] = frozenset()
 
     @property
     def is_gpu(self) -> bool:

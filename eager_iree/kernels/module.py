@@ -92,8 +92,12 @@ def _machine(target: Target, attribute: str) -> Machine:
     if target.gpu is not None:
         return Machine(0, 0, "f64" not in target.gpu.without)
     size = re.search(r"native_vector_size = (\d+)", attribute)
-    many = "+avx512f" in attribute or "aarch64" in attribute or "arm_64" in attribute
-    return Machine(int(size.group(1)) if size else 16, 32 if many else 16, True)
+    listed = re.search(r'cpu_features = "([^"]*)"', attribute)
+    # The last mention of a feature decides.
+    signs = {item[1:]: item[:1] for item in listed.group(1).split(",")} if listed else {}
+    features = frozenset(name for name, sign in signs.items() if sign == "+")
+    many = "avx512f" in features or "aarch64" in attribute or "arm_64" in attribute
+    return Machine(int(size.group(1)) if size else 16, 32 if many else 16, True, features)
 
 
 def _host_function(symbol: str, count: int) -> str:

@@ -7,7 +7,9 @@ from ..core.target import Target
 from .cpu.attention import CpuAttention
 from .cpu.attention_backward import CpuAttentionBackward
 from .cpu.loops import CpuLoops
+from .cpu.low_precision import CpuLowPrecision
 from .cpu.matmul import CpuMatmul
+from .cpu.quantized import CpuQuantized
 from .cpu.stencil import CpuStencil
 from .gpu.elementwise import GpuElementwise
 from .gpu.matmul import GpuMatmul
@@ -21,9 +23,11 @@ SCHEDULES: tuple[Schedule, ...] = (
     # A step down the columns reads two cache lines, however narrow the vectors are.
     CpuLoops("columns", along_row=False, lanes=32),
     CpuLoops("serial", along_row=True),
+    CpuLowPrecision(),
     CpuMatmul(),
     CpuMatmul("windows"),
     CpuStencil(),
+    CpuQuantized(),
     CpuAttention(),
     CpuAttentionBackward(),
     GpuElementwise(),

@@ -39,6 +39,8 @@ class Lowered:
 
     `written` are the operands that it changes. One that is `fusable` may join a region, and then needs no program
     of its own; one that `leads` starts a region, unless it takes the result of a `prologue` that has just done so.
+    A prologue that `feeds` converts a matrix of bytes to floats. Even without `fuse` it waits for a product to join it,
+    which then reads the bytes.
     """
 
     call: Call
@@ -49,6 +51,7 @@ class Lowered:
     fusable: bool = False
     leads: bool = False
     prologue: bool = False
+    feeds: bool = False
 
     def program(self) -> Program:
         if not isinstance(self.source, Program):

@@ -14,6 +14,7 @@ from ..core.storage import Meta
 from ..graph.expr import Expr, lift
 from ..graph.nodes import Argument, Buffer, Place, count_products
 from ..ops import context
+from ..ops.matrix import converted_bytes
 from ..ops.registry import Unsupported, bind
 from .assembly import Checks, assemble
 from .call import Call, flatten
@@ -44,7 +45,13 @@ def lower(call: Call, description: Description) -> Lowered:
     fusable &= products < 2 and (prologue or not pieced)
     written = frozenset(slot for slot, buffer in enumerate(buffers) if buffer.writes)
     build = functools.partial(assemble, call.signature.name, buffers, fresh, checks)
-    return Lowered(call, outputs, build, written, bool(checks), fusable, prologue or products > 0, prologue)
+    feeds = fusable and len(values) == len(fresh) == 1 and _feeds_product(call, values[0])
+    prologue |= feeds
+    return Lowered(call, outputs, build, written, bool(checks), fusable, prologue or products > 0, prologue, feeds)
+
+
+def _feeds_product(call: Call, value: Expr | None) -> bool:
+    return value is not None and converted_bytes(value) is not None and call.device.capabilities.quantized
 
 
 def filler(dtype: torch.dtype) -> float:

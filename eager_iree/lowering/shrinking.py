@@ -435,3 +435,9 @@ def _strided(m: Miniature) -> None:
     if m.call.signature.outs or min(m["stride"], default=0) < 0:
         raise Unfaithful
     m.shape, m.strides, m["size"] = m["size"], m["stride"], [min(size, 1) for size in m["size"]]
+
+
+@_shrinks("_weight_int8pack_mm _weight_int4pack_mm_for_cpu")
+def _quantized_product(m: Miniature) -> None:
+    """The weight stays, since the kernels count on whole vectors of it."""
+    m.cut(Place("self 0"))

@@ -25,6 +25,12 @@ class Way(enum.IntEnum):
     PLANNED, CPU_KERNEL, DEFINITION = range(3)
 
 
+class Joining(enum.IntEnum):
+    """When an op joins the open region. `src/plan.h` explains each."""
+
+    NEVER, WITH_FUSE, IF_FED, ALWAYS = range(4)
+
+
 class Return(enum.IntEnum):
     """What an op returns in one place: nothing, a new tensor, a list of new tensors, or one of its arguments."""
 
@@ -104,7 +110,7 @@ class Core(Protocol):
         results: Sequence[tuple[Sequence[int], Sequence[int], torch.dtype, int]],
         returns: Sequence[tuple[Return, int]],
         numbers: Sequence[int],
-        fusable: bool,
+        joining: Joining,
         program: NativeProgram | None,
         /,
     ) -> None: ...

@@ -60,6 +60,11 @@ def has_kernel(kind: Kind) -> bool:
     return kind in _current.get().capabilities.kinds
 
 
+def has_quantized_kernels() -> bool:
+    """Whether the call's backend has products that read integer weights as they are."""
+    return _current.get().capabilities.quantized
+
+
 def default_dtype() -> torch.dtype:
     """PyTorch's default dtype as it was at the call. A fused op is traced later."""
     return _current.get().default_dtype

@@ -1,14 +1,32 @@
 """Matrix products."""
 
+import torch
+
 from ..core.spec import Number
-from ..graph.expr import Expr, Operand, arange, matmul
+from ..graph import expr
+from ..graph.expr import Expr, Operand, arange
 from .arithmetic import scaled
-from .context import result
+from .context import has_quantized_kernels, result
 from .indexing import take_along
 from .promotion import rounded
 from .registry import aten, rule
 
-rule(aten.mm.default, aten.bmm.default, any_size=True)(matmul)
+
+def converted_bytes(x: Expr) -> Expr | None:
+    """The int8 matrix that `x` is made of, if `x` only holds its values as floats."""
+    if x.ndim != 2 or x.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return None
+    while x.op == "cast" and (x.is_float or x.dtype is torch.int32):
+        x = x.args[0]
+    return x if (x.op, x.dtype) == ("load", torch.int8) else None
+
+
+@rule(aten.mm.default, aten.bmm.default, any_size=True)
+def matmul(a: Expr, b: Expr) -> Expr:
+    stored = converted_bytes(b) if has_quantized_kernels() else None
+    return expr.matmul(a, b) if stored is None else expr.matmul(a, stored, of_bytes=True)
+
+
 rule(aten.dot, aten.vdot, any_size=True)(lambda a, b: (a * b).sum())
 
 

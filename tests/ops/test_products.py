@@ -38,6 +38,23 @@ def test_matmul_in_other_dtypes(dtype):
     assert_matches_eager(lambda a, b: (a @ b.mT, a[:, :1] @ b.mT), a, b, **EXACT)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bfloat16_crosses_every_edge(transposed, threads):
+    for m, k, n in [(1, 801, 130), (2, 33, 8200), (7, 385, 17), (13, 5, 49), (271, 801, 201), *FEW_ROWS]:
+        for a in whole(m, k, dtype=torch.bfloat16), whole(k, m, dtype=torch.bfloat16).t():
+            b = whole(n, k, dtype=torch.bfloat16).t() if transposed else whole(k, n, dtype=torch.bfloat16)
+            actual = eager_iree.unwrap(torch.mm(*eager_iree.wrap((a, b))))
+            assert torch.equal(actual, (a.float() @ b.float()).bfloat16()), (m, k, n)
+
+
+def test_an_infinity_stays_in_its_own_row_and_column():
+    """Tiles are padded with zeros and with repeats, and neither may meet it."""
+    for m, dtype in itertools.product([1, 7, 31], [torch.float32, torch.bfloat16]):
+        a, b = whole(m, 131, dtype=dtype).abs() + 1, whole(37, 131, dtype=dtype).abs() + 1
+        a[-1, -1] = b[-1, -1] = torch.inf
+        assert_matches_eager(lambda a, b: (a @ b.t(), a @ b.t().contiguous()), a, b, **EXACT)
+
+
 def test_matmul_of_views_with_gaps():
     assert_matches_eager(lambda a, b: a[1::2, 3:43] @ b[::2, 1::3], whole(30, 50), whole(80, 200), **EXACT)
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import eager_iree
 from eager_iree import EagerModeIREELinalgOnTensorsBackend as Backend
 from eager_iree import unwrap, wrap
-from eager_iree.ops.registry import rules_for
+from eager_iree.dispatch.dispatcher import signature_of
 from tests.support import assert_matches_eager, run_python, with_gradients
 
 
@@ -65,9 +65,9 @@ def test_attention_and_its_gradient(upstream):
     assert_matches_eager(attend, torch.randn(1, 4, 3, 8), *torch.randn(2, 1, 2, 5, 8).unbind(), device=upstream)
 
 
-def test_an_op_with_no_tuned_rule_runs(upstream):
+def test_an_op_with_no_tuned_rule_runs(upstream, monkeypatch):
     x = torch.randint(-9, 9, (2, 3), dtype=torch.int8)
-    assert not rules_for(torch.ops.aten._int_mm.default)[1]
+    monkeypatch.setattr(signature_of(torch.ops.aten._int_mm.default), "rules", [])
     assert_matches_eager(torch._int_mm, x, x.t(), device=upstream)
 
 

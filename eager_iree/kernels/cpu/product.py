@@ -17,9 +17,10 @@ class Product(abc.ABC):
         self.rows, self.columns, self.depth = (product(frame.sizes[dims]) for dims in (self.m, self.n, self.k))
         loads = [node for node in spec.nodes if node.op == "load"][:2]
         self.left, self.right = (frame.bindings[node.attr[0]] for node in loads)
-        self.operand_dtype = loads[0].dtype
+        self.operand_dtype, self.right_dtype = (node.dtype for node in loads)
         self.result = next(i for i, found in enumerate(frame.formula.instructions) if found.op == "matmul")
-        self.element = frame.formula.instructions[self.result].type
+        # torch-mlir sums int32 in 64 bits, and keeps only the low half.
+        self.element = frame.formula.instructions[self.result].type.replace("i64", "i32")
         self.lanes = frame.machine.vector_bytes // bytes_of(self.element)
         self.mode = spec.accesses[1].step
         self.capacity, self.sums = capacity, frame.scratch(capacity, self.element)
@@ -64,7 +65,9 @@ class Product(abc.ABC):
 
         def vector(column: Register, mask: Register | None) -> None:
             point = line.at(lane_dim, [column], mask)
-            point.known[self.result] = b.load(self.sums, at + column - columns[0], self.lanes)
+            sums = b.load(self.sums, at + column - columns[0], self.lanes)
+            wanted = self.frame.formula.instructions[self.result].type
+            point.known[self.result] = sums if wanted == self.element else sums.cast("arith.extsi", wanted)
             point.finish(self.frame.spec.stores)
 
         # Masked stores are slow without mask registers.

@@ -16,6 +16,8 @@ from ..schedule import Schedule, beyond_limits, ceil_div
 
 Range = tuple[Register, Register]
 
+LINE_BYTES = 64
+
 # Starting the workers costs about 15 microseconds, so shorter work runs on the caller's thread.
 _PARALLEL_MICROSECONDS = 40
 _TILE_MICROSECONDS = 10

@@ -112,7 +112,7 @@ class _Evaluator:
         return x.to(node.dtype)
 
     def _product(self, node: Value) -> Tensor:
-        left, right, depth, dtype = node.attr
+        left, right, depth, dtype = node.attr[:4]
         whole, operands = (*node.shape, *depth), []
         for place in left, right:
             x = _window(self._contents(place.buffer, dtype), whole, place.strides, place.offset).to(node.dtype)

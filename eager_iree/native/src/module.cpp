@@ -190,8 +190,8 @@ void bind_dispatch(py::module_& module) {
   module.def("teach",
              [](const std::string& name, const std::string& overload, std::vector<py::object> storages,
                 py::object python_plan, std::vector<Result> results, std::vector<std::pair<int, size_t>> returns,
-                std::vector<size_t> numbers, bool fusable, std::shared_ptr<Program> program) {
-               Plan plan{python_plan, {}, {}, std::move(numbers), fusable, std::move(program)};
+                std::vector<size_t> numbers, int joining, std::shared_ptr<Program> program) {
+               Plan plan{python_plan, {}, {}, std::move(numbers), Plan::Joining(joining), std::move(program)};
                for (auto& [sizes, strides, dtype, nbytes] : results)
                  plan.results.push_back({sizes, strides, dtype_of(dtype), nbytes});
                for (auto [kind, number] : returns) plan.returns.push_back({Plan::Return::Kind(kind), number});

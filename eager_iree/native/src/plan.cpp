@@ -16,10 +16,15 @@ bool start(const Plan& plan, const Job& job) {
   const Package& python = package();
   if (python.settings.error.get(job.origin.thread) != Py_None) return false;
   OpenRegion& region = open_region();
-  if (plan.fusable && python.settings.fuse.get(job.origin.thread) == Py_True) {
+  const bool fuses = plan.joining != Plan::kNever && python.settings.fuse.get(job.origin.thread) == Py_True;
+  if (fuses || plan.joining == Plan::kAlways) {
     OpenRegion::Verdict verdict = region.add(job);
     if (verdict == OpenRegion::Verdict::kStartsAnother && region.run()) verdict = region.add(job);
     return verdict == OpenRegion::Verdict::kJoined;
+  }
+  if (plan.joining == Plan::kIfFed && region.is_open()) {
+    const OpenRegion::Verdict verdict = region.add(job);
+    if (verdict != OpenRegion::Verdict::kStartsAnother) return verdict == OpenRegion::Verdict::kJoined;
   }
   const std::shared_ptr<const Program> program = plan.program;
   return program && !python.needs_python() && region.run() &&
