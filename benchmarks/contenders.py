@@ -1,11 +1,19 @@
-"""The four ways in which a workload is run."""
+"""The ways in which a workload is run."""
 
 from typing import Any
 
 import torch
+from engines import ENGINES
 from workloads import Step, Workload
 
-MODES = {"torch": "PyTorch", "iree": "eager_iree, op by op", "fused": "eager_iree, fused", "inductor": "Inductor"}
+MODES = {
+    "torch": "PyTorch",
+    "iree": "eager_iree, op by op",
+    "fused": "eager_iree, fused",
+    "inductor": "Inductor",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
 
 
 def _same(value: Any) -> Any:
@@ -17,6 +25,8 @@ def prepare(workload: Workload, mode: str, device: str = "cpu", scale: int = 1) 
 
     PyTorch's modes on the CPU do not import eager_iree, so that their start-up is their own.
     """
+    if mode in ENGINES:
+        return ENGINES[mode](workload)
     torch.manual_seed(0)
     if mode in ("torch", "inductor"):
         peer = "cpu"

@@ -3,12 +3,14 @@
 import argparse
 import functools
 import gc
+import importlib.util
 import sys
 from pathlib import Path
 
 import torch
 from contenders import MODES, prepare
-from workloads import MOST_ROUNDS, WORKLOADS, Step
+from engines import ENGINES
+from workloads import MOST_ROUNDS, WORKLOADS, Step, Workload
 
 from eager_iree.bench import report
 from eager_iree.bench.cli import positive
@@ -18,6 +20,7 @@ from eager_iree.bench.results import Row
 from eager_iree.bench.timing import Contender, Timing, race
 from eager_iree.errors import EagerIREEError
 
+_OURS = ("iree", "fused")
 # Each contender's times, and the results that are checked.
 Raced = tuple[dict[str, Timing], dict[str, list[torch.Tensor]]]
 
@@ -38,17 +41,28 @@ def _race_prompts(runs: dict[str, Step], rounds: int) -> Raced:
     return race(contenders, rounds, 0), results
 
 
+def _error_in_bfloat16(twin: Workload, results: dict[str, list[torch.Tensor]]) -> tuple[float, float]:
+    """Our error against float32, and the most that passes: twice eager's own, or one rounding."""
+    run = prepare(twin, "torch")
+    exact = [run(scores=True)] if twin.group == "generation" else [run(), run()]
+    errors = {mode: relative_error(results[mode], exact) for mode in ("torch", *_OURS)}
+    return max(errors[mode] for mode in _OURS), max(2 * errors["torch"], torch.finfo(torch.bfloat16).eps / 2)
+
+
 def measure(key: str, modes: list[str], device: str, rounds: int) -> Row:
-    workload = WORKLOADS[key]
+    workload, tolerance = WORKLOADS[key], TOLERANCE
     runs = {mode: prepare(workload, mode, device) for mode in modes}
-    if workload.group == "generation":
-        timings, results = _race_prompts(runs, rounds)
-        same = all(all(map(torch.equal, results[mode], results["torch"])) for mode in ("iree", "fused"))
-        error = 0.0 if same else float("inf")
+    generates = workload.group == "generation"
+    timings, results = (_race_prompts if generates else _race_steps)(runs, rounds)
+    if workload.twin:
+        # In bfloat16, two tokens are often within a rounding of each other, and the texts then part.
+        results = {mode: [runs[mode](scores=True)] for mode in ("torch", *_OURS)} if generates else results
+        error, tolerance = _error_in_bfloat16(WORKLOADS[workload.twin], results)
+    elif generates:
+        error = 0.0 if all(all(map(torch.equal, results[mode], results["torch"])) for mode in _OURS) else float("inf")
     else:
-        timings, results = _race_steps(runs, rounds)
-        error = max(relative_error(results[mode], results["torch"]) for mode in ("iree", "fused"))
-    row = {"name": workload.name, "group": workload.group, "error": error}
+        error = max(relative_error(results[mode], results["torch"]) for mode in modes if mode in (*_OURS, *ENGINES))
+    row = {"name": workload.name, "group": workload.group, "error": error, "tolerance": tolerance}
     return row | {mode: timing._asdict() for mode, timing in timings.items()}
 
 
@@ -75,6 +89,7 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=positive, default=9)
     parser.add_argument("--inductor", nargs="*", metavar="MODEL", help="time torch.compile too, on all or on these")
+    parser.add_argument("--engines", action="store_true", help="time ONNX Runtime and OpenVINO too, on the encoders")
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
@@ -82,18 +97,21 @@ def main() -> None:
         parser.error(f"unknown models: {', '.join(unknown)}")
     if args.rounds > MOST_ROUNDS and any(WORKLOADS[key].group == "generation" for key in _chosen(args.models)):
         parser.error(f"generation runs out of new lengths after {MOST_ROUNDS} rounds")
+    if args.engines and not all(map(importlib.util.find_spec, ("onnxscript", *ENGINES))):
+        parser.error('--engines needs their packages: pip install ".[engines]"')
     outputs = Outputs(args.json, args.chart)
     torch.set_num_threads(args.threads)
     measured_on, rows = machine(args.device), []
     for key in _chosen(args.models):
         compiled = args.inductor is not None and key in _chosen(args.inductor)
-        rows.append(measure(key, list(MODES)[: 3 + compiled], args.device, args.rounds))
+        engines = ENGINES if args.engines and WORKLOADS[key].network else ()
+        rows.append(measure(key, ["torch", *_OURS, *["inductor"] * compiled, *engines], args.device, args.rounds))
         outputs.save(measured_on, rows)
     print(table(rows), report.printable(f"On {report.hardware(measured_on)}"), sep="\n\n")
-    for mode in ("iree", "fused"):
+    for mode in _OURS:
         print(f"\n{MODES[mode]}\n{report.summary(rows, mode)}")
     outputs.draw(rows, {mode: MODES[mode] for mode in list(MODES)[1:]}, f"Models on {report.hardware(measured_on)}")
-    if wrong := [f"{row['name']} ({row['error']:.1e})" for row in rows if row["error"] > TOLERANCE]:
+    if wrong := [f"{row['name']} ({row['error']:.1e})" for row in rows if row["error"] > row["tolerance"]]:
         sys.exit(f"results differ from PyTorch's: {', '.join(wrong)}")
 
 

@@ -16,6 +16,7 @@ from eager_iree.errors import EagerIREEError
 # What is measured, its value, and its bound.
 Target = tuple[str, float, str, float]
 
+_ENGINES = ("onnxruntime", "openvino")
 _HOLDS = {"≥": operator.ge, "≤": operator.le}
 
 
@@ -69,11 +70,38 @@ def model_targets(rows: list[Row]) -> Iterator[Target]:
         yield f"{row['name']}: share of the time that new lengths add", 1 - speed_up(row, peer="repeated"), "≤", 0.1
 
 
+def _best_over(rows: list[Row], *peers: str) -> list[float]:
+    """The better of our two modes, over the fastest of these peers."""
+    return [min(max(speed_up(row, ours, peer) for ours in ("iree", "fused")) for peer in peers) for row in rows]
+
+
+def peer_targets(rows: list[Row]) -> Iterator[Target]:
+    encoders, compiled, mean = _group(rows, "encoder"), _group(rows, "encoder", "training"), statistics.geometric_mean
+    for engine in _ENGINES:
+        _require(rows, [row["name"] for row in encoders], engine, "models.json", "save it with --engines")
+    _require(rows, [row["name"] for row in compiled], "inductor", "models.json", "save it with --inductor")
+    engines, generation = _best_over(encoders, *_ENGINES), _best_over(_group(rows, "generation"), "torch")
+    yield "Encoders and vision models: mean speed-up over the faster engine", mean(engines), "≥", 0.9
+    yield "Encoders and vision models: lowest speed-up over the faster engine", min(engines), "≥", 0.6
+    yield "These and training steps: mean speed-up over Inductor", mean(_best_over(compiled, "inductor")), "≥", 1.15
+    yield "Generation, new lengths: mean speed-up", mean(generation), "≥", 1.5
+    yield "Generation, new lengths: lowest speed-up", min(generation), "≥", 1.15
+    for row in _group(rows, "bfloat16"):
+        yield f"{row['name']}: speed-up", _best_over([row], "torch")[0], "≥", 1
+
+
+def rule_targets(rows: list[Row]) -> Iterator[Target]:
+    timed = [row for row in rows if "iree" in row]
+    yield f"All {len(timed)} rows of rules: mean speed-up", mean_speed_up(timed), "≥", 1.3
+    yield f"All {len(timed)} rows of rules: lowest speed-up", _lowest(timed), "≥", 0.6
+    yield "Rows of rules that were not timed", len(rows) - len(timed), "≤", 0
+
+
 def process_targets(results: dict) -> Iterator[Target]:
     first, runs = results["first_results"], results["footprints"]
     for mode, label in (("iree", "op by op"), ("fused", "fused")):
         cold, late = first[f"{mode} cold"] / first["inductor cold"], first[f"{mode} warm"] - first["torch warm"]
-        yield f"MiniLM, empty cache, {label}: time over Inductor's", cold, "≤", 0.4
+        yield f"MiniLM, empty cache, {label}: time over Inductor's", cold, "≤", 0.3
         yield f"MiniLM, warm cache, {label}: seconds after PyTorch", late, "≤", 1
 
     def over_torch(name: str, field: str) -> float:
@@ -108,15 +136,16 @@ def _processes(path: Path) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("directory", type=Path, help="with ops.json, models.json and processes.json")
+    parser.add_argument("directory", type=Path, help="with ops.json, rules.json, models.json and processes.json")
     parser.add_argument("--before", type=Path, metavar="FILE", help="an earlier processes.json from this machine")
     args = parser.parse_args()
-    for name in ("ops.json", "models.json", "processes.json"):
+    for name in ("ops.json", "rules.json", "models.json", "processes.json"):
         if not (args.directory / name).is_file():
             parser.error(f"{args.directory / name} is missing: docs/benchmarks.md has the command that saves it")
     ops, models = load(args.directory / "ops.json"), load(args.directory / "models.json")
     processes = _processes(args.directory / "processes.json")
-    targets = [*op_targets(ops.rows), *model_targets(models.rows), *process_targets(processes)]
+    targets = [*op_targets(ops.rows), *rule_targets(load(args.directory / "rules.json").rows)]
+    targets += [*model_targets(models.rows), *peer_targets(models.rows), *process_targets(processes)]
     if args.before:
         targets += regression_targets(processes, _processes(args.before))
     lines = [

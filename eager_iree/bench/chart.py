@@ -11,7 +11,7 @@ from .results import Row
 
 # Names are text, whatever dollar signs they hold and whatever the user's matplotlibrc says.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
-_COLORS = ("#7fb2e0", "#1f5fa8", "#e0a050", "#5aa05a", "#a070b0")
+_COLORS = ("#7fb2e0", "#1f5fa8", "#a070b0", "#e0a050", "#5aa05a")
 _LONGEST_LABEL = 60
 _DPI, _MOST_PIXELS = 110, 60_000
 

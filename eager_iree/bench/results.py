@@ -37,7 +37,7 @@ _SHARE = _Kind("a number from 0 up", lambda value: type(value) in (int, float) a
 # Bounded, so that no ratio of times overflows.
 _SECONDS = _Kind("a time in seconds", lambda value: type(value) in (int, float) and 1e-15 <= value <= 1e15)
 
-_CONTENDERS = ("torch", "iree", "fused", "repeated", "inductor")
+_CONTENDERS = ("torch", "iree", "fused", "repeated", "inductor", "onnxruntime", "openvino")
 _MACHINE = {"processor": _TEXT, "threads": _COUNT, "device": _TEXT, "gpu": _TEXT, "versions": _OBJECT}
 _ROW = dict.fromkeys(("name", "group", "fallback"), _TEXT) | dict.fromkeys(_CONTENDERS, _OBJECT)
 _ROW |= {"calls": _COUNT, "error": _SHARE, "first_compile": _SECONDS, "disk_hit": _SECONDS, "lowerings": _OBJECT}
