@@ -86,3 +86,20 @@ def test_rejection_samplers_are_counted_fallbacks(call):
     with eager_iree.options(strict=False):
         assert_matches_eager(call, x)
     assert sum(eager_iree.stats().fallbacks.values()) == 1
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1, 0.9, 1.0])
+def test_masks_follow_eagers_stream_from_any_place_in_it(p):
+    def run(*targets):
+        drawn = [(torch.rand(skipped), x.bernoulli_(p).clone()) for skipped in (0, 621) for x in targets]
+        return drawn, torch.get_rng_state()
+
+    targets = [torch.empty(size) for size in (1, 313, 5000)]
+    assert_matches_eager(run, *targets, torch.empty(7, 90).t())
+
+
+def test_fused_dropout_is_one_launch():
+    x = eager_iree.wrap(torch.randn(40, 50))
+    with eager_iree.options(fuse=True):
+        eager_iree.unwrap(F.dropout(x, 0.1))
+    assert eager_iree.stats().launches == 1
