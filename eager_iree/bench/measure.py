@@ -85,7 +85,7 @@ def _peer(function: Callable[..., Any], case: Case, arguments: tuple, device: st
     return Contender(lambda: function(*moved), torch.cuda.synchronize if device != "cpu" else lambda: None)
 
 
-def _on_device(value: torch.Tensor, backend: Any) -> torch.Tensor:
+def on_device(value: torch.Tensor, backend: Any) -> torch.Tensor:
     """Unlike `wrap`, this keeps the gaps of a strided operand."""
     flat = value.as_strided((value.untyped_storage().nbytes() // value.element_size(),), (1,), 0)
     return wrap(flat, backend).as_strided(value.shape, value.stride(), value.storage_offset()).detach()
@@ -94,7 +94,7 @@ def _on_device(value: torch.Tensor, backend: Any) -> torch.Tensor:
 def _ours(case: Case, arguments: tuple, make: Maker) -> Contender:
     """On a backend of its own, which has no kernel in memory. Each call waits for its result."""
     backend = make()
-    moved = _moved(case, arguments, lambda value: _on_device(value, backend))
+    moved = _moved(case, arguments, lambda value: on_device(value, backend))
 
     def to_the_end() -> Any:
         result = case.run(*moved)

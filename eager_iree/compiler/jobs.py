@@ -7,7 +7,7 @@ from ..core.target import Target
 from ..kernels import module as executable
 from ..kernels.gpu import module as gpu_module
 from ..kernels.importer import to_torch_dialect
-from ..kernels.linalg import read_linalg
+from ..kernels.linalg import Formula, read_linalg
 from . import toolchain
 
 
@@ -15,6 +15,9 @@ def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequenc
     """One IREE module for (symbol, spec, label) triples. Linking costs 0.2 s however many there are."""
     formulas = []
     for symbol, spec, label in kernels:
+        if spec.kind == "routine":
+            formulas.append((symbol, spec, Formula([], {})))
+            continue
         linalg = toolchain.lower_to_linalg(to_torch_dialect(spec, label), announce)
         formulas.append((symbol, spec, read_linalg(linalg, spec)))
     source = executable.write_module(formulas, target, toolchain.executable_target(target))

@@ -18,6 +18,7 @@ not in the spec: they are the launch's scalars, in this order:
 | `stencil`   | (batch, 3, 4)    | a convolution of few channels: batch, space, channel and taps  |
 | `quantized` | (4, 2)           | a sum over groups of k, of floats times weights of four bits   |
 | `attention` | (3, 1, 1, 1)     | batch, queries, keys, features: a softmax between two products |
+| `routine`   | (sizes,)         | its own: the last node names an algorithm, such as `sort`      |
 
 Only IREE's CPU backend is given `windows` and `stencil`. Their access 1 is the input. It may be followed by a
 ``bound`` for each dimension of space: the input's coordinate along it. The input reads as zero unless that lies between
@@ -34,6 +35,9 @@ query heads share keys. `kernels/attention.py` names the parts of both kinds.
 
 Only IREE's CPU backend is given `quantized`, or a `matmul` whose right operand is int8. The dimensions of `quantized`
 are row, block, nibble, byte, group and k. It loads dense float32 rows, bytes, scales, and the zero after each scale.
+
+A `routine` too is only for IREE's CPU backend. Each of its bindings is an operand, with the access of the same number.
+The class of its name in `kernels/cpu` says what they and the sizes mean.
 """
 
 import hashlib
@@ -43,8 +47,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Kind = Literal[
-    "map", "rows", "columns", "serial", "matmul", "windows", "stencil", "quantized", "attention", "attention_backward"
-]
+    "map", "rows", "columns", "serial", "matmul", "windows", "stencil", "quantized", "attention", "attention_backward",
+    "routine",
+]  # fmt: skip
 Stride = Literal["fixed", "unit", "any", "across", "bound"]
 Number = bool | int | float
 

@@ -17,7 +17,7 @@ import torch
 from ..core import dtypes
 from ..core import strides as st
 from ..core.spec import Number
-from .nodes import Anchor, Argument, Place, Product, Value, Write, walk
+from .nodes import Anchor, Argument, Place, Product, Value, Write, as_stored, walk
 
 Dims: TypeAlias = int | Sequence[int] | None
 
@@ -288,9 +288,8 @@ class Expr(Value):
         anchor = Anchor("reduce", x.shape, dims)
         rows = math.prod(anchor.row_shape)
         if x.numel() > rows and (x.anchor is None or x.anchor.kind != "attention"):
-            longest = max(dims, key=lambda dim: x.shape[dim])
-            if rows < _PARTS // 4 and x.numel() // rows >= _LONG_ROW and x.shape[longest] >= 4 * _PARTS:
-                return x._reduce_in_parts(dims, longest, terms)
+            if rows < _PARTS // 4 and x.numel() // rows >= _LONG_ROW and (found := x._reduce_long_rows(dims, terms)):
+                return [part.reshape(*anchor.row_shape) for part in found]
             x = x._row_operand(anchor)
         return [term(x)._reduce_rows(kind, anchor) for kind, term in terms]
 
@@ -303,9 +302,29 @@ class Expr(Value):
             return self
         return Expr("reduce", self.dtype, anchor.row_shape, (self,), kind, anchor)
 
+    def _reduce_long_rows(self, dims: tuple[int, ...], terms: Sequence[Term]) -> list[Expr] | None:
+        """In parts that each keep long runs of memory: of the flattened row, or else of its slowest long dimension."""
+        x = self.plain()
+        inner = [dim for dim in x.memory_order() if dim in dims]
+        outer = [dim for dim in range(x.ndim) if dim not in dims]
+        moved, shape = (
+            x.permute(*outer, *inner),
+            (*(x.shape[dim] for dim in outer), math.prod(x.shape[d] for d in dims)),
+        )
+        flat = moved._push_view(st.dense(moved.shape), (shape, st.significant(shape, st.dense(shape)), 0))
+        if flat is not None:
+            return flat._reduce_in_parts((len(outer),), len(outer), terms)
+        long = next((dim for dim in inner if x.shape[dim] >= 4 * _PARTS), None)
+        return None if long is None else x._reduce_in_parts(dims, long, terms)
+
+    def memory_order(self) -> list[int]:
+        """The dimensions from slowest to fastest, in the load under this value that moves along the most of them."""
+        loads = [st.pad(node.attr.strides, self.ndim) for node in walk([self], as_stored) if node.op == "load"]
+        return st.order_of(min(loads, key=lambda strides: strides.count(0), default=st.dense(self.shape)))
+
     def _reduce_in_parts(self, dims: tuple[int, ...], dim: int, terms: Sequence[Term]) -> list[Expr]:
         # The tail always has two elements or more, so that every length takes the same kernels.
-        x = self.plain()
+        x = self
         length = (x.shape[dim] - 2) // _PARTS
         body = x.narrow(dim, 0, length * _PARTS).unflatten(dim, _PARTS, length)
         tail = x.narrow(dim, length * _PARTS, x.shape[dim] - length * _PARTS)
@@ -466,7 +485,7 @@ def _logic(op: str, a: Operand, b: Operand) -> Expr:
 
 
 def where(condition: Expr, a: Operand, b: Operand) -> Expr:
-    """At least one of `a` and `b` must be an expression. Both are computed for every element."""
+    """At least one of `a` and `b` must be an expression. Both may be computed for every element."""
     dtype = _common(a, b)
     dtype = dtype if dtype is torch.bool else dtypes.widened(dtype)
     return Expr.apply("where", dtype, condition.to(torch.bool), lift(a, dtype), lift(b, dtype))

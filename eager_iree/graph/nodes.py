@@ -20,7 +20,7 @@ from ..core.strides import Shape
 
 # The nodes whose `attr` is a `Place`, those that have `sources`, and those that give a kernel its anchor.
 LEAVES = ("load", "position")
-READERS = ("load", "take", "matmul")
+READERS = ("load", "take", "matmul", "routine")
 ANCHORS = ("reduce", "scan", "matmul")
 
 
@@ -173,6 +173,8 @@ class Value:
     @property
     def sources(self) -> list[Buffer]:
         """The buffers that this node itself reads."""
+        if self.op == "routine":
+            return self.attr.sources
         if self.op == "matmul":
             return [self.attr.left.buffer, self.attr.right.buffer]
         return [self.attr.buffer] if self.op == "load" else [self.attr] if self.op == "take" else []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -50,6 +51,16 @@ class Register:
 
     def __xor__(self, other: Register | int) -> Register:
         return self._binary("arith.xori", other)
+
+    def __lshift__(self, other: Register | int) -> Register:
+        return self._binary("arith.shli", other)
+
+    def __rshift__(self, other: Register | int) -> Register:
+        """Zeros are shifted in."""
+        return self._binary("arith.shrui", other)
+
+    def __invert__(self) -> Register:
+        return self._binary("arith.xori", -1)
 
     def __lt__(self, other: Register | int) -> Register:
         return self.builder.compare("slt", self, other)
@@ -195,6 +206,32 @@ class Builder:
         """A mask of the first `count` lanes."""
         return self.iota(lanes, "i32") < count.min(lanes).cast("arith.index_cast", "i32")
 
+    def bits(self, mask: Register) -> Register:
+        """An integer with a bit for each lane of a mask, the first lowest."""
+        word = f"i{mask.lanes}"
+        return self.lane(self.define(f"vector.bitcast {mask} : {mask.type} to vector<1x{word}>", word, 1), 0)
+
+    def any(self, mask: Register) -> Register:
+        return self.compare("ne", self.bits(mask), 0) if mask.lanes else mask
+
+    def counter(self) -> Register:
+        """A new index, for the header of a `block` to define."""
+        return self._fresh("index")
+
+    def cell(self, element: str, lanes: int) -> Memory:
+        """Room for one value on the stack."""
+        memory = Memory(self._fresh(element).name, f"memref<{lanes or 1}x{element}>", element)
+        self._entry.append(f"{memory.name} = memref.alloca() : {memory.type}")
+        return memory
+
+    @contextlib.contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header + " {")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+
     def local(self, count: int, element: str, alignment: int) -> Memory:
         type_ = f"memref<{count}x{element}, #iree_codegen.workgroup_local>"
         memory = Memory(self._fresh(element).name, type_, element)
@@ -222,20 +259,20 @@ class Builder:
         else:
             self.line(f"vector.maskedstore {where}, {mask}, {value} : {memory.type}, {mask.type}, {value.type}")
 
-    def _indexed(self, memory: Memory, at: Register, offsets: Register, mask: Register | None) -> tuple[str, str]:
-        mask = mask or self.const(1, "i1", offsets.lanes)
-        types = f"{memory.type}, {offsets.type}, {mask.type}, {type_of(memory.element, offsets.lanes)}"
-        return f"{memory.name}[{at}][{offsets}], {mask}", types
-
     def gather(self, memory: Memory, at: Register, offsets: Register, mask: Register | None) -> Register:
-        where, types = self._indexed(memory, at, offsets, mask)
-        zero = self.const(0, memory.element, offsets.lanes)
-        text = f"vector.gather {where}, {zero} : {types} into {zero.type}"
-        return self.define(text, memory.element, offsets.lanes)
+        """IREE would turn `vector.gather` into a branch for each lane. Here the lanes that are off read element 0."""
+        lanes, element = offsets.lanes, memory.element
+        if mask is not None:
+            wide = offsets if offsets.element == "i64" else offsets.cast("arith.extsi", "i64")
+            at, offsets = self.const(0), self.select(mask, wide + at.cast("arith.index_cast", "i64"), 0)
+        items = ", ".join(str(self.load(memory, at + self.index(self.lane(offsets, i)))) for i in range(lanes))
+        found = self.define(f"vector.from_elements {items} : {type_of(element, lanes)}", element, lanes)
+        return found if mask is None else self.select(mask, found, self.const(0, element, lanes))
 
     def scatter(self, memory: Memory, at: Register, offsets: Register, value: Register, mask: Register | None) -> None:
-        where, types = self._indexed(memory, at, offsets, mask)
-        self.line(f"vector.scatter {where}, {value} : {types}")
+        mask = mask or self.const(1, "i1", offsets.lanes)
+        types = f"{memory.type}, {offsets.type}, {mask.type}, {value.type}"
+        self.line(f"vector.scatter {memory.name}[{at}][{offsets}], {mask}, {value} : {types}")
 
     def binding(self, layout: str, number: int, element: str, length: int) -> Memory:
         type_ = f"memref<?x{element}, #hal.descriptor_type<storage_buffer>>"

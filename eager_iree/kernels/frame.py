@@ -19,6 +19,7 @@ from typing import NamedTuple
 from ..core.elements import ELEMENTS
 from ..core.spec import SCRATCH_BYTES, Spec
 from .builder import Builder, Memory, Register, bytes_of
+from .cpu.choices import find_choices
 from .linalg import Formula
 
 _CACHE_LINE = 64
@@ -47,6 +48,7 @@ class Frame:
         self.spec, self.formula, self.machine = spec, formula, machine
         self.builder = b = Builder()
         self.scratch_bytes = 0
+        self.choices = {} if machine.is_gpu else find_choices(formula)
         stored = [ELEMENTS[binding.dtype] for binding in spec.bindings]
         elements = [element.on_gpu if machine.is_gpu else element.on_cpu for element in stored] + ["i64"]
         # Only the types need a length: the scheduler has kept every access within its storage.

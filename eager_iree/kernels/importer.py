@@ -79,6 +79,9 @@ def _literal(node: Node) -> str:
 
 def to_torch_dialect(spec: Spec, label: str = "") -> str:
     """A module with one function, `@kernel`. `label` names the op that it was made for."""
+    if spec.kind == "routine":  # It has no formula: its schedule writes all of it.
+        lines = "".join(f"  // {line}\n" for line in str(spec).splitlines())
+        return f'module attributes {{torch.debug_module_name = "{label}"}} {{\n{lines}}}\n'
     full = ",".join("?" * spec.operand_rank)
     shapes = {SCALAR: "", PER_ROW: full[:-1] + "1", FULL: full}
     known = _CONSTANTS | (_BATCHED_CONSTANTS if spec.operand_rank == 3 else {})

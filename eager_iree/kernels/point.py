@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from ..core.spec import Access, Node, Store
 from .builder import Memory, Register, Registers
+from .cpu import math as cpu_math
 from .cpu.rounding import rounded
 from .frame import Frame
 from .gpu import math as gpu_math
 from .linalg import Instruction
 
-# IREE expands these into slow or inexact arithmetic, although every CPU target has them.
-_CPU_INTRINSICS = {"math.powf": "llvm.intr.pow", "math.roundeven": "llvm.intr.roundeven"}
+# IREE expands this into slow arithmetic, although every CPU target has it.
+_CPU_INTRINSICS = {"math.roundeven": "llvm.intr.roundeven"}
 _COMBINERS = {"sum": ("arith.addf", "arith.addi"), "prod": ("arith.mulf", "arith.muli")}
 _COMBINERS |= {"max": ("arith.maximumf", "arith.maxsi"), "min": ("arith.minimumf", "arith.minsi")}
 
@@ -84,15 +85,33 @@ class Point:
 
     def compute(self, numbers: Iterable[int]) -> None:
         """Evaluates these instructions and all that they need."""
-        instructions = self.frame.formula.instructions
+        instructions, choices = self.frame.formula.instructions, self.frame.choices
         needed, stack = set(), list(numbers)
         while stack:
             number = stack.pop()
             if number not in needed and number not in self.known:
                 needed.add(number)
-                stack.extend(instructions[number].args)
+                stack.extend(choices[number].inputs if number in choices else instructions[number].args)
         for number in sorted(needed):
-            self.known[number] = self._evaluate(instructions[number])
+            self.known[number] = self._choose(number) if number in choices else self._evaluate(instructions[number])
+
+    def _choose(self, number: int) -> Register:
+        """A select that computes a costly side only if a lane takes it."""
+        b, choice = self.builder, self.frame.choices[number]
+        _, element, args, _ = self.frame.formula.instructions[number]
+        lanes = max(self.value(given).lanes for given in choice.inputs)
+        condition, unused = self.value(args[0]), b.const(0, element, lanes)
+
+        def side(which: int) -> Register:
+            if which not in choice.sides:
+                return self.value(args[which])
+            is_taken, inner = b.any(condition if which == 1 else ~condition), self.at(0, [])
+            (found,) = b.branch(
+                is_taken, lambda: [b.spread(inner.value(args[which]), lanes)], lambda: [unused], [unused]
+            )
+            return found
+
+        return b.select(condition, side(1), side(2))
 
     def value(self, number: int) -> Register:
         self.compute([number])
@@ -185,6 +204,8 @@ class Point:
         if op == "arith.divsi" and self.mask is not None and operands[1].lanes:
             operands[1] = b.select(self.mask, operands[1], 1)
         if not machine.is_gpu:
+            if (replaced := cpu_math.replace(op, element, operands)) is not None:
+                return rounded(op, replaced)
             op = _CPU_INTRINSICS.get(op, op)
         elif (replaced := gpu_math.replace(op, element, operands, machine.has_f64)) is not None:
             return replaced
@@ -238,7 +259,9 @@ def uniform_instructions(frame: Frame, stays: Callable[[Access], bool] = lambda 
             same = op not in ("reduce", "scan", "matmul") and uniform.issuperset(args)
         if same:
             uniform.add(number)
-    return sorted(uniform)
+    # What only other such instructions use is computed with them, if at all.
+    users = (instruction for number, instruction in enumerate(frame.formula.instructions) if number not in uniform)
+    return sorted(uniform & {*frame.formula.results.values(), *(arg for user in users for arg in user.args)})
 
 
 def row_stages(frame: Frame) -> tuple[list[int], list[bool]]:

@@ -9,7 +9,10 @@ from .cpu.attention_backward import CpuAttentionBackward
 from .cpu.loops import CpuLoops
 from .cpu.low_precision import CpuLowPrecision
 from .cpu.matmul import CpuMatmul
+from .cpu.moving import CpuBags, CpuJoin
+from .cpu.ordering import CpuSelect, CpuSort
 from .cpu.quantized import CpuQuantized
+from .cpu.running import CpuCompact, CpuPaths, CpuRecurrence, CpuRunningExtreme
 from .cpu.stencil import CpuStencil
 from .gpu.elementwise import GpuElementwise
 from .gpu.matmul import GpuMatmul
@@ -30,6 +33,14 @@ SCHEDULES: tuple[Schedule, ...] = (
     CpuQuantized(),
     CpuAttention(),
     CpuAttentionBackward(),
+    CpuSort(),
+    CpuSelect(),
+    CpuCompact(),
+    CpuRunningExtreme(),
+    CpuRecurrence(),
+    CpuPaths(),
+    CpuBags(),
+    CpuJoin(),
     GpuElementwise(),
     GpuRows("rows", adjacent=True),
     GpuRows("columns", adjacent=False),

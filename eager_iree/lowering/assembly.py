@@ -1,15 +1,25 @@
 """Turns a traced graph into a program."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..core.program import Allocate, Check, Launch, Program, Release, Step
 from ..graph.expr import Expr
 from ..graph.lower import SizedSpec, lower
 from ..graph.nodes import Buffer
+from ..graph.routines import lower_routine
 from ..graph.schedule import schedule
 
 # Each holds where a value is bad, and gives the reason.
 Checks = list[tuple[Expr, str]]
+
+
+def _kernels(targets: Sequence[Buffer], done: set[Buffer]) -> Iterator[SizedSpec]:
+    for cluster in schedule(targets, done):
+        value = cluster.writes[0].value
+        if value.op != "routine":
+            yield lower(cluster)
+        elif value.attr.name:
+            yield lower_routine(value.attr)
 
 
 def assemble(name: str, operands: Sequence[Buffer], results: Sequence[Buffer], checks: Checks) -> Program:
@@ -19,9 +29,9 @@ def assemble(name: str, operands: Sequence[Buffer], results: Sequence[Buffer], c
     flags: dict[int, tuple[Buffer, str]] = {}
     for bad, reason in checks:
         flag = bad.copy().attr.buffer
-        kernels += map(lower, schedule([flag], done))
+        kernels += _kernels([flag], done)
         flags[len(kernels) - 1] = flag, reason
-    kernels += map(lower, schedule([*results, *(buffer for buffer in operands if buffer.writes)], done))
+    kernels += _kernels([*results, *(buffer for buffer in operands if buffer.writes)], done)
     slots = {buffer: slot for slot, buffer in enumerate([*operands, *results])}
     first_temporary = len(slots)
     last_use = {buffer: number for number, kernel in enumerate(kernels) for buffer in kernel.buffers}

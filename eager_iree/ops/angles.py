@@ -2,10 +2,12 @@
 
 import functools
 import math
+from fractions import Fraction
 
 import torch
 
 from ..graph.expr import Expr, const, where
+from .context import has_routines
 from .elementary import polynomial
 from .floats import is_double, is_finite, is_negative, is_odd, split_exponent, with_sign_of
 
@@ -68,21 +70,37 @@ def _quarter_turns(size: Expr) -> tuple[Expr, Expr]:
     return where(small, _long(0), turns).to(torch.int32), where(small, size, angle)
 
 
+def _few_quarter_turns(x: Expr) -> tuple[Expr, Expr]:
+    """Cody and Waite's reduction, for sizes up to 2**20: π/2 in parts whose products with the turns are exact."""
+    turns = (x * const(2 / math.pi, x.dtype)).round()
+    angle, rest = x.to(torch.float64), Fraction(1 << _PRECISION, 4 * _turns_per_radian())
+    for bits in (32, 65, 98, 160) if is_double(x) else (32, 160):
+        part = float(Fraction(round(rest * 2**bits), 2**bits))
+        angle, rest = angle - turns.to(torch.float64) * const(part, torch.float64), rest - Fraction(part)
+    is_turned = turns.abs() > const(0, x.dtype)
+    return where(is_turned, turns, const(0, x.dtype)).to(torch.int32), where(is_turned, angle.to(x.dtype), x)
+
+
 def _turned(turns: Expr, angle: Expr) -> tuple[Expr, Expr]:
     terms, square = range(9 if is_double(angle) else 5), angle * angle
     sine = angle * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(len(terms) + 1)])
 
     def at(quarter: Expr) -> Expr:
-        value = where((quarter & 1).eq(0), sine, cosine)
-        return where((quarter & 2).eq(0), value, -value)
+        value = where((quarter & one).eq(one), cosine, sine)
+        return where((quarter & two).eq(two), -value, value)
 
-    return at(turns), at(turns + 1)
+    one, two = const(1, torch.int32), const(2, torch.int32)
+    return at(turns), at(turns + one)
 
 
 def sin_and_cos(x: Expr) -> tuple[Expr, Expr]:
     sine, cosine = _turned(*_quarter_turns(x.abs()))
-    return with_sign_of(sine, x), cosine
+    sine = with_sign_of(sine, x)
+    if not has_routines():
+        return sine, cosine
+    is_large, quick = x.abs() > const(2.0**20, x.dtype), _turned(*_few_quarter_turns(x))
+    return where(is_large, sine, quick[0]), where(is_large, cosine, quick[1])
 
 
 def sin_and_cos_of_pi_times(x: Expr) -> tuple[Expr, Expr]:

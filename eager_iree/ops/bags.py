@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 
+from ..core import dtypes
 from ..graph.expr import Expr, arange, full, grid, where
-from .context import check, result, writable
+from ..graph.routines import dense_rows, run_routine
+from .context import check, has_routines, result, writable
 from .indexing import checked
 from .reductions import vector_norm
 from .registry import aten, rule
@@ -37,6 +39,18 @@ def _sizes(bags: int, bag: Expr, used: Expr) -> Expr:
     return _merged((bags, 1), 0, bag, full((), 1, torch.int64), used, "sum")
 
 
+def _summed_bags(
+    table: Expr, rows: Expr, starts: Expr, ends: Expr, weights: Expr | None, shape: tuple[int, int], padding: int
+) -> tuple[Expr, Expr]:
+    """The sums, and a column with the number of rows in each."""
+    totals, sizes = Expr.blank(shape, dtypes.widened(table.dtype)), Expr.blank((shape[0], 1), torch.int64)
+    inputs = [table, rows, starts.to(torch.int64), ends, *([] if weights is None else [weights.widen()])]
+    run_routine(
+        "bags", (shape[0], -(-rows.numel() // shape[0]), shape[1], rows.numel(), padding), inputs, [totals, sizes]
+    )
+    return totals, sizes
+
+
 @rule(aten._embedding_bag, aten._embedding_bag_forward_only)
 def embedding_bag(
     table: Expr, indices: Expr, offsets: Expr, _: bool, mode: int, __: bool, weights: Any, closed: bool, padding: int
@@ -55,6 +69,9 @@ def embedding_bag(
         top = peak.take(own, grid(shape)[1])
         winner = _merged(shape, length, bag, position, used & (values.eq(top) | (top.isnan() & values.isnan())), "min")
         output, best = where(sizes > 0, peak, 0), where(sizes > 0, rows.take(winner.minimum(length - 1), 0), 0)
+    elif has_routines() and length * shape[0] * table.numel() and table.realize().attr.strides[1] == 1:
+        output, sizes = _summed_bags(table, rows, offsets, ends, weights, shape, padding)
+        output = output / sizes.maximum(1) if mode == MEAN else output
     else:
         output = _merged(shape, 0, bag, values if weights is None else values * weights.reshape(length, 1), used, "sum")
         output = output / sizes.maximum(1) if mode == MEAN else output
@@ -67,7 +84,7 @@ def embedding_bag(
 @rule(aten._embedding_bag_backward, when=lambda *args: not args[7] and not args[9])
 def embedding_bag_backward(grad: Expr, indices: Expr, offsets: Expr, _: Expr, __: Expr, best: Expr, *rest: Any) -> Expr:
     count, mode, weights, padding = rest[0], rest[2], rest[4], rest[5]
-    shape, grad = (count, grad.shape[1]), grad.widen()
+    shape, grad = (count, grad.shape[1]), dense_rows(grad).widen()
     rows, bag, used = _entries(indices, offsets, grad.shape[0], padding)
     used, sizes = used & (rows >= 0) & (rows < count), _sizes(grad.shape[0], bag, used)
     if mode == MAX:

@@ -65,6 +65,12 @@ def has_quantized_kernels() -> bool:
     return _current.get().capabilities.quantized
 
 
+def has_routines() -> bool:
+    """Whether the call runs on the CPU's own schedules. They have routines, and skip the unused side of a `where`."""
+    capabilities = _current.get().capabilities
+    return "routine" in capabilities.kinds and capabilities.lowering == "tuned"
+
+
 def default_dtype() -> torch.dtype:
     """PyTorch's default dtype as it was at the call. A fused op is traced later."""
     return _current.get().default_dtype

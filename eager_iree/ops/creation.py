@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 
+from ..core import strides as st
 from ..core.spec import Number
 from ..graph.expr import Expr, Operand, arange, concatenate, grid, lift, where
-from .context import has_float64, result, result_layout
+from ..graph.routines import run_routine
+from .context import has_float64, has_routines, result, result_layout
 from .elementary import power
 from .floats import is_finite
 from .promotion import as_number, rounded
 from .registry import aten, rule
 
 _WIDE_HALF = 16
+_JOINED = 12
+# Threads share a join by its rows. With few of those, parts must be too small to be worth sharing.
+_SMALL_PART = 1 << 14
 
 rule(aten.clone, aten._to_copy, aten.lift_fresh_copy, any_size=True)(lambda x, **_: x)
 rule(aten.conj_physical, any_size=True)(lambda x: x)
@@ -114,6 +119,36 @@ def _joined_shape(parts: Sequence[Any], dim: int) -> list[int]:
     return shape
 
 
+def _as_matrix(x: Expr, order: Sequence[int], dim: int) -> Expr | None:
+    """A load with a contiguous row for each place in the dimensions that are slower than `dim`, if it has such rows."""
+    if x.op != "load":
+        return None
+    x, split = x.permute(*order), order.index(dim)
+    shape = math.prod(x.shape[:split]), math.prod(x.shape[split:])
+    strides = st.reshaped(x.shape, x.attr.strides, shape)
+    if strides is None or (shape[1] > 1 and strides[1] != 1):
+        return None
+    return Expr.leaf("load", x.dtype, shape, x.attr._replace(strides=strides))
+
+
+def _join(parts: Sequence[Expr], dim: int) -> Expr | None:
+    """The parts side by side, `_JOINED` to a launch; or None if their sizes or strides do not suit that."""
+    joined = Expr.blank(_joined_shape(parts, dim), parts[0].dtype, result_layout())
+    order = st.order_of(result_layout())
+    found = [_as_matrix(x, order, dim) for x in (joined, *parts) if x.numel()]
+    whole, *matrices = [x for x in found if x is not None] or [joined]
+    if any(x is None for x in found) or (whole.shape[0] < _JOINED and joined.numel() > _SMALL_PART * len(parts)):
+        return None
+    start = 0
+    for first in range(0, len(matrices), _JOINED):
+        some = matrices[first : first + _JOINED]
+        widths, spare = [x.shape[1] for x in some], _JOINED - len(some)
+        sizes = (whole.shape[0], sum(widths), *widths, *[0] * spare)
+        run_routine("join", sizes, some + some[:1] * spare, [whole.narrow(1, start, sum(widths))])
+        start += sum(widths)
+    return joined
+
+
 @rule(aten.cat, any_size=True, shape=_joined_shape)
 def cat(parts: Sequence[Expr], dim: int) -> Expr:
     parts = [part.to(result().dtype) for part in _present(parts)]
@@ -122,7 +157,8 @@ def cat(parts: Sequence[Expr], dim: int) -> Expr:
         # Two halves are a choice along a new dimension, which is one kernel and can be fused.
         first, second = (part.unsqueeze(dim) for part in parts)
         return where(arange(2, dim, first.ndim).eq(0), first, second)
-    return concatenate(parts, dim, result_layout())
+    joined = _join(parts, dim) if has_routines() and len(parts) > _JOINED // 2 else None
+    return concatenate(parts, dim, result_layout()) if joined is None else joined
 
 
 def _stacked_shape(parts: Sequence[Any], dim: int) -> list[int]:

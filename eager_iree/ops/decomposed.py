@@ -21,18 +21,24 @@ borrow(
     internals.explicit_kernel,
     """
     masked_scatter_backward
-    select_scatter slice_scatter diagonal_scatter as_strided_scatter
-    alias_copy as_strided_copy detach_copy diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy
-    split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy
-    _reshape_copy rot90 diag_embed block_diag _chunk_cat allclose dist
+    select_scatter slice_scatter diagonal_scatter as_strided_scatter as_strided_copy view_copy allclose
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
     """,
     data_dependent=True,
 )
+# What these do depends neither on their operands' offsets nor on the size of their storages.
 borrow(
-    internals.explicit_kernel, "select_backward slice_backward diagonal_backward", data_dependent=True, one_program=True
+    internals.explicit_kernel,
+    """
+    select_backward slice_backward diagonal_backward
+    alias_copy detach_copy diagonal_copy expand_copy permute_copy select_copy slice_copy split_copy
+    split_with_sizes_copy squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy
+    _reshape_copy rot90 diag_embed block_diag _chunk_cat dist
+    """,
+    data_dependent=True,
+    one_program=True,
 )
-borrow(internals.explicit_kernel, "narrow_copy")
+borrow(internals.explicit_kernel, "narrow_copy", one_program=True)
 
 
 def _as_on_cpu(*ops: Op) -> None:

@@ -11,9 +11,11 @@ import torch
 
 from ..graph.expr import Expr, const, where
 from . import fits
+from .context import has_routines
 from .floats import is_double, is_finite, is_negative, is_odd, split_exponent, times_power_of_two, with_sign_of
 
 LOG_2 = math.log(2)
+_SMALL_EXPONENT = 30
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -86,10 +88,19 @@ def erf(x: Expr) -> Expr:
     return where(x.abs() < 0.5, x * polynomial(x * x, series), with_sign_of(1 - erfc(x.abs()), x))
 
 
+def _small_power_of_two(whole: Expr) -> Expr:
+    """Exact up to `_SMALL_EXPONENT` either way."""
+    exponent = where(whole.abs() < const(_SMALL_EXPONENT + 1, whole.dtype), whole, 0).to(torch.int32)
+    one, zero = const(1, torch.int32), const(0, torch.int32)
+    return (one << exponent.maximum(zero)).to(whole.dtype) / (one << (-exponent).maximum(zero)).to(whole.dtype)
+
+
 def exp2(x: Expr) -> Expr:
     """Exact at whole numbers."""
     x = x.clamp(-4096, 4096)
-    return times_power_of_two(((x - x.round()) * LOG_2).exp(), where(x.isnan(), 0, x.round()).to(torch.int32))
+    part = ((x - x.round()) * LOG_2).exp()
+    value = times_power_of_two(part, where(x.isnan(), 0, x.round()).to(torch.int32))
+    return where(x.abs() < _SMALL_EXPONENT, part * _small_power_of_two(x.round()), value) if has_routines() else value
 
 
 def log2(x: Expr) -> Expr:
@@ -97,7 +108,12 @@ def log2(x: Expr) -> Expr:
     significand, exponent = split_exponent(x)
     high = significand > math.sqrt(2)
     value = where(high, significand * 0.5, significand).log() * (1 / LOG_2) + (exponent + high).to(x.dtype)
-    return where((x > 0) & is_finite(x), value, x.log())
+    value = where((x > 0) & is_finite(x), value, x.log())
+    if not has_routines():
+        return value
+    whole = (x.unary("log") * (1 / LOG_2)).round()
+    quick = (x / _small_power_of_two(whole)).unary("log") * (1 / LOG_2) + whole
+    return where(whole.abs() < _SMALL_EXPONENT, quick, value)
 
 
 def log10(x: Expr) -> Expr:

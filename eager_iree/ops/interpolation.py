@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -116,18 +117,34 @@ def _unless_kept(taps: Callable[[Axis], Taps], axis: Axis) -> Taps:
     return _nearest(axis._replace(scale=1.0)) if axis.size == axis.length else taps(axis)
 
 
+def _passes(axes: Sequence[Axis]) -> list[tuple[int, Axis]]:
+    """Axes that shrink come first. The innermost, whose pass costs most for each element, meets the fewest."""
+    grows = [(dim, axis) for dim, axis in enumerate(axes, 2) if axis.length >= axis.size]
+    return [item for item in enumerate(axes, 2) if item not in grows] + grows[::-1]
+
+
 def _resize(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
     if not x.is_float:
         raise Unsupported("PyTorch interpolates uint8 in fixed point, in a way that depends on the processor")
-    for dim, axis in reversed(list(enumerate(_axes(x.shape[2:], counts, settings, x.dtype), 2))):
-        x = gather_along(x, dim, taps(axis))
+    for done, (dim, axis) in enumerate(_passes(_axes(x.shape[2:], counts, settings, x.dtype)), 1):
+        x = gather_along(x, dim, taps(axis), is_last=done == len(counts))
     return x
 
 
 def _resize_backward(taps: Callable[[Axis], Taps], grad: Expr, counts: Any, shape: Any, *settings: Any) -> Expr:
-    for dim, axis in enumerate(_axes(shape[2:], counts, settings, grad.dtype), 2):
+    for dim, axis in reversed(_passes(_axes(shape[2:], counts, settings, grad.dtype))):
         grad = spread_along(grad, dim, taps(axis), axis.size)
     return grad
+
+
+def _pick_backward(taps: Callable[[Axis], Taps], grad: Expr, counts: Any, shape: Any, *settings: Any) -> Expr:
+    axes = _axes(shape[2:], counts, settings, grad.dtype)
+    if any((axis.length, axis.scale) != (2 * axis.size, 0.5) for axis in axes):
+        return _resize_backward(taps, grad, counts, shape, *settings)
+    parts = [grad.widen()]
+    for dim, axis in enumerate(axes, 2):
+        parts = [part.narrow(dim, start, axis.size, 2) for part in parts for start in (0, 1)]
+    return functools.reduce(operator.add, parts)
 
 
 def _pick(taps: Callable[[Axis], Taps], x: Expr, counts: Sequence[int], *settings: Any) -> Expr:
@@ -154,7 +171,7 @@ for _name, _kernels in {
 }.items():
     for _rank in (1, 2, 3):
         rule(getattr(aten, f"{_name}{_rank}d").default)(functools.partial(_pick_nearest, *_kernels))
-        rule(getattr(aten, f"{_name}{_rank}d_backward"))(functools.partial(_resize_backward, _kernels[0]))
+        rule(getattr(aten, f"{_name}{_rank}d_backward"))(functools.partial(_pick_backward, _kernels[0]))
 
 _ANTIALIASED: dict[str, tuple[int, Callable[[Expr], Expr]]] = {
     "bilinear": (1, lambda d: (1 - d).maximum(0)),

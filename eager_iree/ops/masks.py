@@ -7,11 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graph.expr import Expr, arange, full, where
-from .context import check
-from .indexing import has_no_mask
+from ..graph.expr import Expr, arange, concatenate, full, where
+from ..graph.routines import dense_rows, run_routine
+from .context import check, has_routines, result_layout
+from .indexing import has_no_mask, unravel
 from .registry import Unsupported, aten, composite, rule
 from .scatter import INDEX_PUTS, INDEX_PUTS_IN_PLACE
+
+# A mask is compacted in blocks of this length, each of which a thread can take.
+_BLOCK = 8192
+
+
+def _compacted(mask: Expr, size: int) -> tuple[Expr, Expr]:
+    """The first `size` flat places at which a mask is set, and how many there are. The rest is left unwritten."""
+    mask = dense_rows(mask.reshape(mask.numel()))
+    whole = mask.numel() // _BLOCK
+    parts = (
+        mask.narrow(0, 0, whole * _BLOCK).reshape(whole, _BLOCK),
+        mask.narrow(0, whole * _BLOCK, mask.numel() % _BLOCK),
+    )
+    counts = concatenate([part.sum(-1).reshape(-1).to(torch.int64) for part in parts], 0)
+    ends, places = counts.scan("cumsum", 0).realize(), Expr.blank((size,), torch.int64)
+    run_routine("compact", (whole + 1, _BLOCK, mask.numel(), size), [mask, (ends - counts).copy()], [places])
+    return places, ends.select(0, whole)
 
 
 def _running_count(mask: Expr) -> Expr:
@@ -20,7 +38,14 @@ def _running_count(mask: Expr) -> Expr:
 
 @rule(aten.nonzero_static, any_size=True, shape=lambda x, size, fill_value: (size, len(x.shape)))
 def nonzero_static(x: Expr, size: int, fill_value: int) -> Expr:
-    mask, found = x.to(torch.bool), full((size, x.ndim), fill_value, torch.int64).copy()
+    mask = x.to(torch.bool)
+    if has_routines() and x.numel():
+        places, count = _compacted(mask, size)
+        is_found, found = arange(size) < count, Expr.blank((size, x.ndim), torch.int64, result_layout())
+        for dim, at in enumerate(unravel(where(is_found, places, 0), x.shape)):
+            found.select(1, dim).assign(where(is_found, at, fill_value))
+        return found
+    found = full((size, x.ndim), fill_value, torch.int64).copy()
     rows = _running_count(mask).reshape(*x.shape) - 1
     for dim, length in enumerate(x.shape):
         found.put([rows, dim], arange(length, dim, x.ndim), mask & (rows < size))
@@ -31,11 +56,16 @@ def _places(x: Tensor) -> Tensor:
     return torch.nonzero_static(x, size=int(torch.count_nonzero(x)))
 
 
+def flat_places(mask: Tensor) -> Tensor:
+    """Where a mask is set, counting in row-major order."""
+    return _places(mask.reshape(-1)).squeeze(1)
+
+
 @composite(aten.nonzero, data_dependent=True)
 def nonzero(x: Tensor) -> Tensor:
     """PyTorch lays it out by columns."""
-    places = _places(x)
-    return places.new_empty_strided(places.shape, (1, len(places))).copy_(places)
+    count = int(torch.count_nonzero(x))
+    return torch.nonzero_static(x, size=count, out=torch.empty_strided((count, x.ndim), (1, count), dtype=torch.int64))
 
 
 @composite(aten.masked_select, data_dependent=True)
@@ -43,7 +73,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not torch.bool:
         raise Unsupported("its mask is not boolean")
     x, mask = torch.broadcast_tensors(x, mask)
-    return torch.take(x, _places(mask.reshape(-1)).squeeze(1))
+    return torch.take(x, flat_places(mask))
 
 
 @rule(aten.masked_scatter, any_size=True)

@@ -4,10 +4,9 @@ import torch
 
 from ..core.spec import Number
 from ..graph import expr
-from ..graph.expr import Expr, Operand, arange
+from ..graph.expr import Expr, Operand, concatenate
 from .arithmetic import scaled
-from .context import has_quantized_kernels, result
-from .indexing import take_along
+from .context import has_quantized_kernels, result, result_layout
 from .promotion import rounded
 from .registry import aten, rule
 
@@ -80,6 +79,5 @@ def addr(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
 
 @rule(aten.linalg_cross)
 def cross(a: Expr, b: Expr, dim: int) -> Expr:
-    second, third = ((arange(3, dim, a.ndim) + by) % 3 for by in (1, 2))
-    forward, backward = (take_along(a, dim, i) * take_along(b, dim, j) for i, j in ((second, third), (third, second)))
-    return forward - backward
+    x, y = ([side.narrow(dim, i % 3, 1) for i in range(1, 5)] for side in (a, b))
+    return concatenate([(x[i] * y[i + 1] - x[i + 1] * y[i]).to(a.dtype) for i in range(3)], dim, result_layout())

@@ -100,11 +100,27 @@ def _is_packed(x: torch.Tensor, *_: Any) -> bool:
     return any(x.is_contiguous(memory_format=layout) for layout in formats)
 
 
+def _has_channels_last(x: Expr) -> bool:
+    """A group of (batch, group, channel, place) is then too narrow for a vector, so sums go channel by channel."""
+    return min(x.shape[2:]) > 1 and x.memory_order().index(3) < x.memory_order().index(2)
+
+
+def _by_channel(of_group: Expr, each: int) -> Expr:
+    return of_group.realize().expand((*of_group.shape[:2], each, 1)).copy()
+
+
 @rule(aten.native_group_norm, when=_is_packed)
 def group_norm(x: Expr, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
     each = channels // groups
     x = x.reshape(batch, groups, each, area)
-    normal, mean, scale = _normalize(x, moments(x, (2, 3)), eps)
+    if _has_channels_last(x):
+        own = moments(x.reshape(batch, channels, area), 2)
+        means, variances = (part.realize().reshape(batch, groups, each, 1) for part in (own.mean, own.variance))
+        between = moments(means, 2)
+        mean, scale = between.mean, 1 / (between.variance + variances.mean(2) + eps).sqrt()
+        normal = (x - _by_channel(mean, each)) * _by_channel(scale, each)
+    else:
+        normal, mean, scale = _normalize(x, moments(x, (2, 3)), eps)
     return _affine(normal, _grouped(weight, groups, each, 1), _grouped(bias, groups, each, 1)), mean, scale
 
 
@@ -115,9 +131,17 @@ def group_norm_backward(
     groups, wanted = rest
     shape = (batch, groups, channels // groups, area)
     grad, scale = grad.reshape(*shape).widen(), scale.reshape(batch, groups, 1, 1)
-    normal = (x.reshape(*shape) - mean.reshape(*scale.shape)) * scale
-    input_grad = _normalize_backward(_affine(grad, _grouped(weight, *shape[1:3], 1), None), normal, scale, (2, 3))
-    return _masked(wanted, input_grad, (grad * normal).sum((0, 3)), grad.sum((0, 3)))
+    x, mean, weight = x.reshape(*shape), mean.reshape(*scale.shape), _grouped(weight, *shape[1:3], 1)
+    if not _has_channels_last(x):
+        normal = (x - mean) * scale
+        input_grad = _normalize_backward(_affine(grad, weight, None), normal, scale, (2, 3))
+        return _masked(wanted, input_grad, (grad * normal).sum((0, 3)), grad.sum((0, 3)))
+    mean, scale = (_by_channel(part, shape[2]) for part in (mean, scale))
+    normal = (x - mean) * scale
+    sums = [part.sum(3).realize() for part in (grad * normal, grad)]
+    slope, level = (_by_channel(_affine(part, weight, None).mean(2) / area, shape[2]) for part in sums)
+    input_grad = (_affine(grad, weight, None) - level - normal * slope) * scale
+    return _masked(wanted, input_grad, *(part.sum(0) for part in sums))
 
 
 def _per_channel(x: Expr, *vectors: Expr | None) -> list[Any]:

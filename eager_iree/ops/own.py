@@ -2,6 +2,7 @@
 
 import torch
 
+from .ctc import define_paths
 from .distributions import define_running_total
 from .optimizers import define_steps
 from .recurrent import define_layers
@@ -9,4 +10,4 @@ from .recurrent import define_layers
 
 def define_own_ops() -> tuple[torch.library.Library, ...]:
     """Each is defined once, however often this is called."""
-    return define_running_total(), define_layers(), define_steps()
+    return define_running_total(), define_paths(), define_layers(), define_steps()

@@ -143,7 +143,7 @@ def _adaptive_taps(size: int, count: int, dtype: torch.dtype) -> Taps:
     return Taps(where(place < end, place, -1), (1 / (end - start).to(dtype)).expand(place.shape))
 
 
-def adaptive_average_pool(rank: int, x: Expr, _: Any) -> Expr:
+def adaptive_average_pool(rank: int, x: Expr, _: Any, out: Any = None) -> Expr:
     sizes, counts = x.shape[-rank:], result().shape[-rank:]
     if not any(size % count for size, count in zip(sizes, counts)):
         kernel = [size // count for size, count in zip(sizes, counts)]

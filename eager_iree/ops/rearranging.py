@@ -1,16 +1,23 @@
 """Ops that move elements by a pattern: padding, flipping, rolling, triangles and patches."""
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from ..core import dtypes
 from ..core import strides as st
-from ..graph.expr import Expr, Operand, concatenate, full, grid, where
+from ..graph.expr import Expr, Operand, arange, full, grid, where
 from .context import result, result_layout
 from .indexing import at_least_1d
 from .registry import aten, rule
 from .scatter import summed_at
 from .windows import padded, per_dimension, windows
+
+# A row that keeps this many elements is worth kernels of its own for its ends.
+_LONG_MIDDLE = 16
+# An end this narrow would leave lanes idle, and is written column by column.
+_NARROW_END = 4
 
 
 @rule(aten.constant_pad_nd, prologue=True)
@@ -26,20 +33,40 @@ def _replicated(place: Expr, size: int) -> Expr:
     return place.clamp(0, size - 1)
 
 
-def _sources(fold: Callable[[Expr, int], Expr], shape: st.Shape, whole: st.Shape, pad: Sequence[int]) -> list[Expr]:
-    """Where each element of the padded shape `whole` comes from."""
-    at = grid(whole)
+def _pieces(
+    fold: Callable[[Expr, int], Expr], shape: st.Shape, whole: Expr, pad: Sequence[int]
+) -> Iterator[tuple[Expr, list[Expr]]]:
+    """Parts of the padded tensor, and where their elements come from. The middle of each row is a plain slice."""
+    at = grid(whole.shape)
     for back, before in enumerate(pad[::2], 1):
         at[-back] = fold(at[-back] - before, shape[-back])
-    return at
+    length, before = whole.shape[-1], pad[0]
+    start, stop = max(before, 0), min(before + shape[-1], length)
+    if stop - start < _LONG_MIDDLE or whole.attr.strides[-1] != 1:
+        yield whole, at
+        return
+    yield whole.narrow(-1, start, stop - start), [*at[:-1], arange(stop - start) + (start - before)]
+    ends = [(0, start), (stop, length - stop)]
+    if max(start, length - stop) <= _NARROW_END:
+        ends = [(column, 1) for first, count in ends for column in range(first, first + count)]
+    for first, count in ends:
+        yield whole.narrow(-1, first, count), [*at[:-1], fold(arange(count) + (first - before), shape[-1])]
 
 
 def _pad(fold: Callable[[Expr, int], Expr], x: Expr, pad: Sequence[int]) -> Expr:
-    return x.take(*_sources(fold, x.shape, result().shape, pad))
+    whole = Expr.blank(result().shape, x.dtype, result_layout())
+    for piece, at in _pieces(fold, x.shape, whole, pad):
+        piece.assign(x.take(*at))
+    return whole
 
 
 def _pad_backward(fold: Callable[[Expr, int], Expr], grad: Expr, x: Expr, pad: Sequence[int]) -> Expr:
-    return summed_at(x.shape, _sources(fold, x.shape, grad.shape, pad), grad, range(-len(pad) // 2, 0))
+    total = full(x.shape, 0, dtypes.widened(grad.dtype)).copy(result_layout())
+    grad = grad.realize(st.dense(grad.shape, st.order_of(result_layout())))
+    for piece, at in _pieces(fold, x.shape, grad, pad):
+        is_slice = at[-1].op == "position"
+        total.put(at, piece, combine="sum", serial=range(-len(pad) // 2, -is_slice))
+    return total
 
 
 for _name, _fold in (("reflection", _reflected), ("replication", _replicated)):
@@ -57,11 +84,25 @@ def flip(x: Expr, dims: Sequence[int]) -> Expr:
 def roll(x: Expr, shifts: Sequence[int], dims: Sequence[int]) -> Expr:
     if not dims:
         x, dims = x.reshape(-1), [0]
-    for shift, dim in zip(shifts, dims):
-        size = x.shape[dim]
-        kept = size - shift % size
-        layout = result_layout() if x.shape == result().shape else None
-        x = concatenate([x.narrow(dim, kept, size - kept), x.narrow(dim, 0, kept)], dim, layout)
+    moves = list(zip(shifts, dims))
+    # Two dimensions at a time, which makes four blocks.
+    for first in range(0, len(moves), 2):
+        rolled = Expr.blank(x.shape, x.dtype, result_layout() if x.shape == result().shape else None)
+        totals = collections.Counter[int]()
+        for shift, dim in moves[first : first + 2]:
+            totals[dim % x.ndim] += shift
+        blocks = [(rolled, x)]
+        for dim, shift in totals.items():
+            moved, kept = shift % x.shape[dim], x.shape[dim] - shift % x.shape[dim]
+            blocks = [
+                (target.narrow(dim, to, count), source.narrow(dim, start, count))
+                for target, source in blocks
+                for to, start, count in ((0, kept, moved), (moved, 0, kept))
+                if count
+            ]
+        for target, source in blocks:
+            target.assign(source)
+        x = rolled
     return x
 
 
@@ -91,7 +132,10 @@ def _triangle_indices(lower: bool, rows: int, columns: int, offset: int, **_: An
     row, column = grid((rows, columns))
     inside = column - row <= offset if lower else column - row >= offset
     found = Expr.blank(result().shape, row.dtype)
-    place = inside.to(row.dtype).reshape(-1).scan("cumsum", 0).reshape(rows, columns) - 1
+    # Each row's first column, and where its entries start.
+    first = (row + offset).clamp(0, columns) * int(not lower)
+    counts = (row + (offset + 1)).clamp(0, columns) if lower else columns - first
+    place = (counts.scan("cumsum", 0) - counts - first).realize() + column
     found.put([0, place], row, inside)
     found.put([1, place], column, inside)
     return found
@@ -135,12 +179,13 @@ def col2im(x: Expr, sizes: Sequence[int], *settings: Sequence[int]) -> Expr:
 
 @rule(aten.pixel_shuffle)
 def pixel_shuffle(x: Expr, factor: int) -> Expr:
-    return x.reshape(-1, factor, factor, *x.shape[-2:]).permute(0, 3, 1, 4, 2)
+    return x.unflatten(-3, x.shape[-3] // factor**2, factor, factor).movedim(-4, -2).movedim(-4, -1)
 
 
 @rule(aten.pixel_unshuffle)
 def pixel_unshuffle(x: Expr, factor: int) -> Expr:
-    return x.reshape(-1, x.shape[-2] // factor, factor, x.shape[-1] // factor, factor).permute(0, 2, 4, 1, 3)
+    x = x.reshape(*x.shape[:-2], x.shape[-2] // factor, factor, x.shape[-1] // factor, factor)
+    return x.movedim(-3, -4).movedim(-1, -3)
 
 
 @rule(aten.channel_shuffle, aten.native_channel_shuffle)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ..core import strides as st
-from ..graph.expr import Dims, Expr, arange, const, grid, lift, where
-from .context import result
+from ..graph.expr import Dims, Expr, arange, concatenate, const, full, grid, lift, where
+from ..graph.routines import dense_rows, run_routine
+from .context import has_routines, result
 from .elementary import log1p, power
 from .indexing import at_least_1d, take_along
 from .moments import wide_moments
@@ -109,28 +110,51 @@ def _doubling_scan(state: Sequence[Expr], dim: int, merge: Callable[..., Sequenc
     return state
 
 
-def _running_extreme(x: Expr, dim: int, wins: Callable[[Expr, Expr], Expr]) -> Sequence[Expr]:
-    """The last of equal values wins, and NaN beats every number."""
+def _along_rows(
+    name: str, dim: int, inputs: Sequence[Expr], results: Sequence[torch.dtype], *options: str
+) -> list[Expr]:
+    """The results of a routine that runs along `dim`."""
+    moved = [dense_rows(x.movedim(dim, -1)) for x in inputs]
+    shape = moved[0].shape
+    rows = math.prod(shape[:-1]), shape[-1]
+    outputs = [Expr.blank(rows, dtype) for dtype in results]
+    run_routine(name, rows, [dense_rows(x.reshape(*rows)) for x in moved], outputs, *options)
+    return [output.reshape(*shape).movedim(-1, dim) for output in outputs]
+
+
+def running_extreme(x: Expr, dim: int, kind: str) -> Sequence[Expr]:
+    """The ``max`` or ``min`` so far, and its place. The last of equal values wins, and NaN beats every number."""
 
     def merge(old: Expr, old_place: Expr, new: Expr, new_place: Expr) -> Sequence[Expr]:
-        replaced = new.isnan() | wins(new, old)
+        replaced = new.isnan() | (new >= old if kind == "max" else new <= old)
         return where(replaced, new, old), where(replaced, new_place, old_place)
 
     x = at_least_1d(x).widen()
+    if has_routines():
+        return tuple(_along_rows("running_extreme", dim, [x], [x.dtype, torch.int64], kind))
     return tuple(_doubling_scan([x, grid(x.shape)[dim]], dim, merge))
 
 
-rule(aten.cummax, any_size=True)(lambda x, dim: _running_extreme(x, dim, Expr.__ge__))
-rule(aten.cummin, any_size=True)(lambda x, dim: _running_extreme(x, dim, Expr.__le__))
+rule(aten.cummax, any_size=True)(lambda x, dim: running_extreme(x, dim, "max"))
+rule(aten.cummin, any_size=True)(lambda x, dim: running_extreme(x, dim, "min"))
 
 
 @rule(aten.logcumsumexp, aten._logcumsumexp, any_size=True)
 def logcumsumexp(x: Expr, dim: int) -> Expr:
-    def merge(a: Expr, b: Expr) -> Sequence[Expr]:
-        gap = where(a.eq(b), 0, -(a - b).abs())
-        return [a.maximum(b) + log1p(gap.exp())]
+    def ratio(a: Expr, b: Expr) -> Expr:
+        return where(a.eq(b), 0, -(a - b).abs()).exp()
 
-    return _doubling_scan([at_least_1d(x).widen()], dim, merge)[0]
+    x = at_least_1d(x).widen()
+    if not has_routines():
+        return _doubling_scan([x], dim, lambda a, b: [a.maximum(b) + log1p(ratio(a, b))])[0]
+    # Sums are kept relative to the greatest value so far, and without that value's own term.
+    rows = x.movedim(dim, -1)
+    first = full((*rows.shape[:-1], 1), -math.inf, x.dtype)
+    peak = running_extreme(rows, -1, "max")[0]
+    before = concatenate([first, peak.narrow(-1, 0, rows.shape[-1] - 1)], -1)
+    term = ratio(rows, before)
+    (rest,) = _along_rows("recurrence", -1, [where(rows > before, term, 1), term], [x.dtype])
+    return (peak + log1p(rest)).movedim(-1, dim)
 
 
 @rule(aten.logsumexp, any_size=True)
@@ -159,7 +183,11 @@ def renorm(x: Expr, order: float, dim: int, limit: float) -> Expr:
     return x * where(size > limit, limit / (size + 1e-7), 1)
 
 
-rule(aten.aminmax, any_size=True)(lambda x, dim, keepdim: (x.min(dim), x.max(dim)))
+@rule(aten.aminmax, any_size=True)
+def both_extremes(x: Expr, dim: Dims, keepdim: bool) -> Sequence[Expr]:
+    return tuple(x.reductions(dim, ("min", lambda v: v), ("max", lambda v: v)))
+
+
 rule(aten.count_nonzero, any_size=True)(lambda x, dim: x.to(torch.bool).to(torch.int64).sum(dim))
 rule(aten.trace, any_size=True)(lambda x: total(x.take(*[arange(min(x.shape))] * 2)))
 rule(aten._is_all_true, any_size=True)(Expr.all)

@@ -120,6 +120,11 @@ def composite(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
     return rule(*ops, composite=True, **traits)
 
 
+def registered() -> list[Op | OpPacket]:
+    """The overloads and packets that have rules."""
+    return list(_table)
+
+
 def _inputs(op: Op) -> list[tuple[str, str]]:
     arguments = internals.schema(op).arguments
     return [(a.name, str(a.type)) for a in arguments if not a.is_out and a.name not in _PLACEMENT]

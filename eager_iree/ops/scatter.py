@@ -122,9 +122,11 @@ def put(x: Expr, index: Expr, source: Expr, accumulate: bool) -> Expr:
     return update(x, at, source.reshape(-1), [0], "sum" if accumulate else None)
 
 
-def summed_at(shape: st.Shape, at: Sequence[Expr], values: Expr, serial: Sequence[int], mask: Any = None) -> Expr:
-    """The gradient of taking the elements `at` from a tensor of `shape`."""
+def summed_at(
+    shape: st.Shape, at: Sequence[Expr], values: Expr, serial: Sequence[int], mask: Any = None, order: Any = None
+) -> Expr:
+    """The gradient of taking the elements `at` from a tensor of `shape`, laid out in an `order` of dimensions."""
     values = values.widen()
-    total = full(shape, 0, values.dtype).copy()
+    total = full(shape, 0, values.dtype).copy(st.dense(shape, order))
     total.put(at, values, mask, "sum", serial)
     return total

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..graph.expr import Expr, Operand, const, lift
 from .context import check, result
 from .indexing import checked, take_along
+from .masks import flat_places
 from .promotion import promoted, rounded
 from .registry import Unsupported, aten, composite, rule
 from .scatter import summed_at
@@ -82,13 +83,14 @@ def bincount(x: Tensor, weights: Tensor | None, minlength: int) -> Tensor:
         raise Unsupported("it takes a vector of integers, and as many weights")
     if not len(x):
         return torch.zeros(minlength, dtype=torch.int64)
-    if int(x.min()) < 0:
+    least, most = x.aminmax()
+    if int(least) < 0:
         raise Unsupported("it counts a negative number")
     if weights is None:
-        weights = torch.ones_like(x, dtype=torch.int64)
+        weights = torch.ones(1, dtype=torch.int64).expand(x.shape)
     elif weights.dtype is not torch.float32:
         weights = weights.double()
-    return weights.new_zeros(max(int(x.max()) + 1, minlength)).index_add_(0, x.long(), weights)
+    return weights.new_zeros(max(int(most) + 1, minlength)).index_add_(0, x.long(), weights)
 
 
 @composite(aten.repeat_interleave.Tensor, data_dependent=True)
@@ -101,37 +103,46 @@ def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
     total = int(ends[-1])
     if output_size not in (None, total) or int(repeats.min()) < 0:
         raise Unsupported("its repeats are negative, or do not add up to output_size")
-    return torch.searchsorted(ends, torch.arange(total), right=True, out_int32=repeats.dtype is torch.int32)
+    # An element's source is the number of runs that end at or before it.
+    marks = torch.zeros(total + 1, dtype=repeats.dtype).index_add_(0, ends, torch.ones_like(repeats))
+    return marks[:total].cumsum(0, dtype=repeats.dtype)
 
 
-def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _runs(rows: Tensor, inverse: bool, counts: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """For the runs of equal slices along the first dimension: one of each, each slice's run, their lengths."""
-    starts = torch.ones(len(rows), dtype=torch.bool)
-    if len(rows) > 1:
-        starts[1:] = rows[1:].ne(rows[:-1]).reshape(len(rows) - 1, -1).any(1)
-    first = starts.nonzero().squeeze(1)
-    ends = torch.cat([first[1:], first.new_full((min(len(rows), 1),), len(rows))])
-    return rows.index_select(0, first), starts.cumsum(0) - 1, ends - first
+    count = len(rows)
+    # The end of the last run is marked too.
+    starts = torch.ones(count + 1, dtype=torch.bool)
+    if count > 1:
+        differs = rows[1:].ne(rows[:-1])
+        starts[1:count] = differs.reshape(count - 1, -1).any(1) if rows.ndim > 1 else differs
+    edges = flat_places(starts)
+    runs = starts[:count].cumsum(0).sub_(1) if inverse else None
+    return rows.index_select(0, edges[:-1]), runs, edges[1:] - edges[:-1] if counts else None
 
 
-def _distinct(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    order = torch.arange(len(rows))
-    for column in reversed(rows.reshape(len(rows), math.prod(rows.shape[1:])).unbind(1)):
-        order = order.index_select(0, column.index_select(0, order).argsort(stable=True))
-    values, runs, counts = _runs(rows.index_select(0, order))
-    return values, torch.empty_like(runs).index_copy_(0, order, runs), counts
+def _distinct(rows: Tensor, inverse: bool, counts: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if rows.ndim == 1:
+        rows, order = rows.sort(stable=True)
+    else:
+        order = torch.arange(len(rows))
+        for column in reversed(rows.reshape(len(rows), math.prod(rows.shape[1:])).unbind(1)):
+            order = order.index_select(0, column.index_select(0, order).argsort(stable=True))
+        rows = rows.index_select(0, order)
+    values, runs, lengths = _runs(rows, inverse, counts)
+    return values, None if runs is None else torch.empty_like(runs).index_copy_(0, order, runs), lengths
 
 
 def _unique(find: Any, x: Tensor, dim: int | None, inverse: bool, counts: bool) -> Sequence[Tensor]:
     nothing = torch.empty(0, dtype=torch.int64)
     if dim is None:
-        values, runs, lengths = find(x.reshape(-1))
+        values, runs, lengths = find(x.reshape(-1), inverse or counts, counts)
         return values, runs.view(x.shape) if inverse or counts else nothing, lengths if counts else nothing.clone()
     if not -x.ndim <= dim < x.ndim or (not x.numel() and (x.shape[dim] or x.shape.count(0) > 1)):
         raise Unsupported("its dimension is out of range, or another is empty")
     if not x.numel():
         return x.new_empty(x.shape), nothing, nothing.clone()
-    values, runs, lengths = find(x.movedim(dim, 0))
+    values, runs, lengths = find(x.movedim(dim, 0), True, True)
     return values.movedim(0, dim), runs, lengths
 
 

@@ -1,7 +1,7 @@
 """Sorting and order statistics.
 
-Kernels have no loops that depend on values, so an algorithm here is a chain of launches of the same few
-kernels. Equal elements keep their order, and NaN sorts last.
+The CPU has routines for them. Other kernels have no loops that depend on values, so there an algorithm is a chain of
+launches of the same few kernels. Equal elements keep their order, and NaN sorts last.
 """
 
 import math
@@ -10,15 +10,19 @@ from typing import Any
 
 import torch
 
-from ..graph.expr import Expr, arange, const, full, grid, where
+from ..graph.expr import Expr, arange, const, full, grid, lift, where
+from ..graph.routines import dense_rows, run_routine
+from .context import has_routines
 from .indexing import at_least_1d, take_along
-from .reductions import extreme
+from .reductions import extreme, running_extreme
 from .registry import aten, rule
 from .windows import padded
 
 _STEPS_PER_KERNEL = 4
 # `topk` compares all pairs in a row up to this long, and sorts if it is asked for over half as many.
 _ALL_PAIRS = 512
+# A routine shares its rows among at most this many parts, each with work space for one row.
+_PARTS = 32
 _FLOAT_BITS = {torch.float32: (torch.int32, 0x7F800000), torch.float64: (torch.int64, 0x7FF0000000000000)}
 
 
@@ -47,9 +51,35 @@ def sort_keys(x: Expr, descending: bool = False) -> Expr:
     return ~keys if descending else keys
 
 
+def _takes_routine(keys: Expr) -> bool:
+    return has_routines() and keys.numel() > 0 and keys.shape[-1] < 1 << 31
+
+
+def _by_routine(name: str, keys: Expr, count: int, *others: Expr) -> Expr:
+    """`count` places in each row."""
+    length = keys.shape[-1]
+    rows = keys.numel() // length
+    each = -(-rows // _PARTS)
+    parts, places = -(-rows // each), Expr.blank((rows, count), torch.int64)
+    # The gap keeps threads off each other's cache lines.
+    space = [Expr.blank((parts, 2 * length + 64), dtype) for dtype in (keys.dtype, torch.int32)]
+    inputs = [dense_rows(keys).reshape(rows, length), *(other.reshape(rows) for other in others)]
+    run_routine(name, (parts, each, length, rows, count), [dense_rows(inputs[0]), *inputs[1:]], [places, *space])
+    return places.reshape(*keys.shape[:-1], count)
+
+
+def _place_of_rank(keys: Expr, rank: Expr) -> Expr:
+    """Where each row has the element that sorting would move to `rank`."""
+    if _takes_routine(keys):
+        return _by_routine("select", keys, 1, rank.expand((*keys.shape[:-1], 1)).copy())
+    return take_along(sorted_order(keys), -1, rank)
+
+
 def sorted_order(keys: Expr) -> Expr:
-    """The indices that sort the last dimension: a merge sort, in which each element finds its own place."""
+    """The indices that sort the last dimension. Without a routine, a merge sort: each element finds its own place."""
     shape, length = keys.shape, keys.shape[-1]
+    if _takes_routine(keys):
+        return _by_routine("sort", keys, length)
     keys = keys.reshape(-1, length).copy()
     row, place = grid(keys.shape)
     order = place.expand(keys.shape).copy()
@@ -107,6 +137,8 @@ def sort(x: Expr, dim: int, descending: bool, stable: Any = None) -> tuple[Expr,
 def topk(x: Expr, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Expr, Expr]:
     def choose(rows: Expr) -> Expr:
         length = rows.shape[-1]
+        if _takes_routine(rows):
+            return _by_routine("sort", sort_keys(rows, largest), k)
         if x.dtype.itemsize == 8 or 2 * k > _ALL_PAIRS or length >= 1 << 31:
             return sorted_order(sort_keys(rows, largest)).narrow(-1, 0, k)
         # The index in the low half makes keys distinct, and puts the first of equal values first.
@@ -118,7 +150,7 @@ def topk(x: Expr, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Exp
 
 @rule(aten.kthvalue, any_size=True)
 def kthvalue(x: Expr, k: int, dim: int, keepdim: bool) -> tuple[Expr, Expr]:
-    return _by_rows(x, dim, lambda rows: sorted_order(sort_keys(rows)).narrow(-1, k - 1, 1))
+    return _by_rows(x, dim, lambda rows: _place_of_rank(sort_keys(rows), lift(k - 1, torch.int64)))
 
 
 def _median(x: Expr, dim: int, skips_nan: bool) -> tuple[Expr, Expr]:
@@ -126,7 +158,7 @@ def _median(x: Expr, dim: int, skips_nan: bool) -> tuple[Expr, Expr]:
         length, numbers = rows.shape[-1], (~rows.isnan()).sum(-1).to(torch.int64)
         middle = (numbers - 1).maximum(0) >> const(1, torch.int64)
         chosen = middle if skips_nan else where(numbers < length, numbers, middle)
-        return take_along(sorted_order(sort_keys(rows)), -1, chosen)
+        return _place_of_rank(sort_keys(rows), chosen)
 
     return _by_rows(x, dim, choose)
 
@@ -147,7 +179,8 @@ def mode(x: Expr, dim: int, keepdim: bool) -> tuple[Expr, Expr]:
     def choose(rows: Expr) -> Expr:
         order, place = sorted_order(sort_keys(rows)), arange(rows.shape[-1])
         values = take_along(rows, -1, order).copy()
-        start = bisect(const(0, torch.int64), place, rows.shape[-1], lambda at: take_along(values, -1, at).ne(values))
+        is_first = take_along(values, -1, (place - 1).maximum(0)).ne(values)
+        start = running_extreme(where(is_first, place, 0), -1, "max")[0]
         return take_along(order, -1, extreme(place - start, "max", -1)[1])
 
     return _by_rows(x, dim, choose)

@@ -30,7 +30,7 @@ def spec_of(kind, ranks, *nodes):
 
 def test_the_cpu_runs_every_kind_and_a_gpu_refuses_attention():
     assert table.kinds(cpu_target()) == set(get_args(Kind))
-    cpu_only = {"attention", "attention_backward", "windows", "stencil", "quantized"}
+    cpu_only = {"attention", "attention_backward", "windows", "stencil", "quantized", "routine"}
     assert table.kinds(CUDA) == table.kinds(None) == set(get_args(Kind)) - cpu_only
     with pytest.raises(eager_iree.CompileError, match="cuda has no attention kernel"):
         table.check(spec_of("attention", (3, 1, 1, 1)), CUDA)

@@ -13,7 +13,7 @@ from ..linalg import Formula
 
 MULTIPLY_ADD = "llvm.intr.fmuladd"
 # LLVM turns some divisions into products, and IREE's expansions of the math functions end in one.
-_MAY_MULTIPLY = ("arith.mulf", "arith.divf", "math.", "llvm.intr.pow")
+_MAY_MULTIPLY = ("arith.mulf", "arith.divf", "math.")
 
 
 def rounded(op: str, result: Register) -> Register:
