@@ -30,5 +30,12 @@ class DeviceUnavailableError(EagerIREEError):
     """The device's name is unknown, or its driver or hardware is missing. The message says which."""
 
 
+class LateIndexError(EagerIREEError, IndexError):
+    """On a GPU's `iree` device, an earlier op was given an index that is out of range.
+
+    The message names the op. It wrote nothing, and whatever was computed from its results is undefined.
+    """
+
+
 class FallbackWarning(UserWarning):
     """An op ran in PyTorch on the host. Given once per op; `stats().fallbacks` counts every call."""

@@ -46,6 +46,7 @@ def start(default: DeviceLike) -> None:
 def _add(wrapped: Device) -> int:
     """The copy shares the backend, its memory and its kernels."""
     own = copy.copy(wrapped)
+    own.capabilities = own.capabilities._replace(defers_checks=own.capabilities.gpu is not None)
     index = core().add_device(own)
     devices.append(own)
     draws.own_generators[own] = random.draw

@@ -46,6 +46,8 @@ def has_open_gpu() -> bool:
 def synchronize_drivers() -> None:
     for device in list(_drivers.values()):
         device.synchronize()
+    for device in list(_drivers.values()):
+        device.raise_late_error()
 
 
 def _open(driver: str, index: int) -> "Driver":

@@ -17,9 +17,11 @@ from ..core.source import AtenSource
 from ..core.spec import Number, Spec
 from ..counters import counters
 from ..kernels import table
+from ..runtime.runner import ProgramRunner
 from . import recording
 from .adapter import AdaptedDevice, CallableKernel, CallableModule, lowering_of, parsed, source_of
 from .base import ImportedModule, TensorMetaData, TorchMLIREagerBackend
+from .deferring import DeferringRunner
 from .drivers import open_driver
 from .modules import IreeModule
 from .replaying import ReplayingRunner
@@ -167,8 +169,10 @@ class IreeDevice(AdaptedDevice):
         self.target, planned = backend._target, backend._planned
         gpu = planned.gpu
         float64 = gpu is None or "f64" not in gpu.without
-        self.capabilities = Capabilities(table.kinds(planned), gpu is None, float64, lowering_of(backend))
-        is_stock = not any(map(backend._has_own, _FIVE_METHODS))
+        self.capabilities = Capabilities(
+            table.kinds(planned), gpu is None, float64, lowering_of(backend), gpu, self.driver.reachable_bytes
+        )
+        self._is_stock = is_stock = not any(map(backend._has_own, _FIVE_METHODS))
         self.replays = is_stock and gpu is None and native.core is not None
 
     def _call_compile(self, module: Any) -> Callable[..., Any]:
@@ -200,9 +204,18 @@ class IreeDevice(AdaptedDevice):
 
     def load(self, program: Program) -> Runner:
         recording.note(self, program)
-        if not (self.replays and ReplayingRunner.takes(program)):
+        runner: ProgramRunner
+        if self.replays and ReplayingRunner.takes(program):
+            runner = ReplayingRunner(program, self, self._kernel)
+        elif (
+            self.capabilities.defers_checks
+            and self._is_stock
+            and self.driver.target.is_gpu
+            and DeferringRunner.takes(program)
+        ):
+            runner = DeferringRunner(program, self, self._kernel)
+        else:
             return super().load(program)
-        runner = ReplayingRunner(program, self, self._kernel)
         runner.ready()
         return runner
 

@@ -9,8 +9,9 @@ import torch
 
 from .program import Invoke, Program
 from .source import AtenSource
-from .spec import Kind, Number, Spec
+from .spec import MAX_STORAGES, Kind, Number, Spec
 from .storage import Storage
+from .target import MAX_BINDINGS, Gpu
 
 # A backend's own kind of array, which the core only passes around.
 Array: TypeAlias = Any
@@ -34,12 +35,25 @@ def flushes_subnormals() -> bool:
 
 class Capabilities(NamedTuple):
     """`kinds` are the tuned kernels that a device runs, and `lowering` is the way that its ops take. With
-    `host_memory`, its arrays have addresses on the host."""
+    `host_memory`, its arrays have addresses on the host.
+
+    `gpu` has a GPU's limits. If IREE can reach only part of its memory, that is `reachable_bytes`. A device that
+    `defers_checks` reports an index that is out of range at the next read, rather than wait for the guard.
+    """
 
     kinds: frozenset[Kind]
     host_memory: bool = False
     float64: bool = True
     lowering: Lowering = "tuned"
+    gpu: Gpu | None = None
+    reachable_bytes: int | None = None
+    defers_checks: bool = False
+
+    @property
+    def max_storages(self) -> int:
+        """How many to gather in one kernel, which also binds its scalars and its scratch. Every ordinary GPU gets
+        CUDA's number, and so the same kernels."""
+        return MAX_STORAGES if self.gpu is None else min(self.gpu.max_bindings, *MAX_BINDINGS.values()) - 2
 
     @property
     def quantized(self) -> bool:

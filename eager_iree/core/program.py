@@ -15,6 +15,8 @@ from .source import AtenSource
 from .spec import Number, Spec
 
 _MOST_SHOWN = 6
+# The reason of the checks that PyTorch always answers with an error.
+OUT_OF_RANGE = "an index is out of range"
 
 
 class Allocate(NamedTuple):

@@ -25,7 +25,7 @@ Only IREE's CPU backend is given `windows` and `stencil`. Their access 1 is the 
 zero and its size. The first scalars are that size and the input's stride, for each bound in turn. A stencil has three
 bounds, and its lanes run along the last dimension of the batch if access 1 is ``unit``, or else along that of space.
 
-Only IREE's CPU backend is given `attention`. Its loads are contiguous along the features, or a mask's along
+Only IREE's backend is given `attention`. Its loads are contiguous along the features, or a mask's along
 the keys. Its one integer scalar says how far past a query's position a key can lie and still be visible.
 Each of its `matmul` nodes has the dimension that it sums over as its `attr`.
 
@@ -54,6 +54,8 @@ Stride = Literal["fixed", "unit", "any", "across", "bound"]
 Number = bool | int | float
 
 MAX_HEAD_SIZE = 256
+# The most storages that ops are merged into one kernel for, on any device; IREE's HAL module allows 32 bindings.
+MAX_STORAGES = 24
 # The most local memory that a CPU kernel uses.
 SCRATCH_BYTES = 1 << 19
 # A stencil holds a band of its input in this much of it, and has at most this many taps in a plane.
@@ -118,13 +120,16 @@ class Geometry(NamedTuple):
 class Grid(NamedTuple):
     """One dispatch of a kernel: its workgroups, and the `words` that they read.
 
-    The words are the launch's scalars, then three that its schedule defines. `microseconds` is a rough time on one
-    CPU core, where that is known.
+    The words are the launch's scalars, then those that its schedule defines: on the CPU, three. `microseconds` is a
+    rough time on one CPU core, where that is known. A GPU's kernel may have several functions, of which this runs
+    `entry`, and may take `scratch_bytes` of memory that the launch's dispatches share.
     """
 
     words: Sequence[Number]
     groups: int
     microseconds: float = 0.0
+    entry: int = 0
+    scratch_bytes: int | None = None
 
 
 class Spec(NamedTuple):
@@ -197,3 +202,8 @@ SCANS = ("cumsum", "cumprod")
 def key_of(symbol: str) -> int:
     """The word by which a CPU module's function `locate` knows one of its kernels."""
     return int.from_bytes(hashlib.sha256(symbol.encode()).digest()[:8], "little", signed=True)
+
+
+def entry_symbol(symbol: str, entry: int) -> str:
+    """The name of one of a kernel's functions."""
+    return f"{symbol}_{entry}" if entry else symbol

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 # The largest workgroup that every Vulkan device must allow.
 THREADS = 128
+# The most buffers that IREE binds to a kernel: its CUDA driver has a limit, and so has its HAL module.
+MAX_BINDINGS = {"cuda": 16, "vulkan": 32}
 
 
 class Gpu(NamedTuple):
@@ -23,7 +25,7 @@ class Gpu(NamedTuple):
     without: tuple[str, ...] = ()
     subgroup_size: int = 32
     shared_bytes: int = 48 << 10
-    max_bindings: int = 256
+    max_bindings: int = MAX_BINDINGS["cuda"]
     max_buffer_bytes: int = 1 << 62
     loop_limit: int = 0
     index_bits: int = 64

@@ -9,12 +9,11 @@ import operator
 from collections.abc import Iterable, Sequence
 
 from ..core import strides as st
+from ..core.spec import MAX_STORAGES
 from .nodes import ANCHORS, READERS, Anchor, Buffer, Place, Value, Write, walk
 
 _LAST = 1 << 30
-# The most storages that merging may gather in one kernel; IREE's devices allow 32 bindings.
-_MAX_BUFFERS = 24
-# The most nodes that it may gather.
+# The most nodes that merging may gather in one kernel.
 _MAX_NODES = 1024
 
 _depth = operator.attrgetter("depth")
@@ -58,13 +57,13 @@ class Cluster:
         tensors: list[Value | Anchor] = [node for node in self.nodes if node.shape]
         return [*tensors, self.anchor] if self.anchor is not None and self.anchor.kind == "matmul" else tensors
 
-    def admits(self, other: "Cluster") -> bool:
+    def admits(self, other: "Cluster", max_storages: int) -> bool:
         if other.anchor not in (None, self.anchor):
             return False
         shape = other.writes[0].shape
         if not (shape == self.domain if self.anchor is None else self.anchor.admits(shape)):
             return False
-        if len(self.reads.keys() | other.reads.keys()) + len(self.writes) + len(other.writes) > _MAX_BUFFERS:
+        if len(self.reads.keys() | other.reads.keys()) + len(self.writes) + len(other.writes) > max_storages:
             return False
         added = other.nodes.keys() - self.nodes.keys()
         # Apart, clusters that have most of their nodes in common would each be about as large.
@@ -78,12 +77,13 @@ class Cluster:
         self.in_place |= other.in_place
 
 
-def schedule(targets: Sequence[Buffer], done: set[Buffer]) -> list[Cluster]:
+def schedule(targets: Sequence[Buffer], done: set[Buffer], max_storages: int = MAX_STORAGES) -> list[Cluster]:
     """The clusters that fill `targets`, given that the buffers `done` are filled. Adds to `done`."""
     while True:
         clusters = _collect(targets, done)
         if len(clusters) > 1:
-            clusters = [c for _, level in itertools.groupby(clusters, _depth) for c in _merge(list(level))]
+            levels = itertools.groupby(clusters, _depth)
+            clusters = [cluster for _, level in levels for cluster in _merge(list(level), max_storages)]
         if not _store_shared_anchors(clusters) and not _spill_hazards(clusters):
             for cluster in clusters:
                 done |= cluster.written
@@ -158,7 +158,7 @@ def _postpone(targets: Sequence[Buffer], clusters: dict[Buffer, list[Cluster]], 
                 cluster.depth = _LAST - (0 if buffer.slot is not None else number)
 
 
-def _merge(level: list[Cluster]) -> Iterable[Cluster]:
+def _merge(level: list[Cluster], max_storages: int) -> Iterable[Cluster]:
     """Joins those clusters of one depth that compute or read the same tensors."""
     if len(level) == 1:
         return level
@@ -168,7 +168,7 @@ def _merge(level: list[Cluster]) -> Iterable[Cluster]:
     for position, cluster in enumerate(level):
         links = cluster.links if cluster.joinable else []
         related = {holder for link in links for holder in holders.get(link, ()) if holder in merged}
-        hosts = [host for host in sorted(related, key=merged.__getitem__) if host.admits(cluster)]
+        hosts = [host for host in sorted(related, key=merged.__getitem__) if host.admits(cluster, max_storages)]
         host = hosts[0] if hosts else cluster
         if hosts:
             host.absorb(cluster)
@@ -176,14 +176,14 @@ def _merge(level: list[Cluster]) -> Iterable[Cluster]:
             merged[cluster] = position
         # This cluster may be the link between others that had nothing in common so far.
         for other in hosts[1:]:
-            if host.admits(other):
+            if host.admits(other, max_storages):
                 host.absorb(other)
                 links += other.links
                 del merged[other]
         for link in links:
             if host not in (found := holders.setdefault(link, [])):
                 found.append(host)
-                del found[:-_MAX_BUFFERS]
+                del found[:-MAX_STORAGES]
     return sorted(merged, key=operator.attrgetter("in_place"))
 
 

@@ -3,7 +3,9 @@
 How to call a kernel:
 
 - Its bindings are the spec's storages, in order, and then one that holds a `Grid`'s words, 64 bits each,
-  and one word more. If that is 1, a CPU kernel first turns off the flushing of subnormal numbers, which IREE turns on.
+  and on the CPU one word more. If that is 1, the kernel first turns off IREE's flushing of subnormal numbers.
+- On a GPU, the first word after the scalars is 0, or else a guard's flag, which makes the kernel do nothing.
+  A kernel whose grids have `scratch_bytes` takes one more binding.
 - It is dispatched over `Grid.groups` workgroups along x. On the CPU any other count is right too, since a
   workgroup loops over the tiles; it reads only `workgroup_id_x`, `workgroup_count_x`, `binding_ptrs` and
   `local_memory` of IREE's executable-library ABI, and nothing of the environment.
@@ -35,6 +37,7 @@ class Machine(NamedTuple):
     registers: int
     has_f64: bool
     features: frozenset[str] = frozenset()
+    divides_exactly: bool = True
 
     @property
     def is_gpu(self) -> bool:
@@ -45,7 +48,7 @@ class Frame:
     """One kernel's function while it is written, with its bindings and scalars loaded."""
 
     def __init__(self, spec: Spec, formula: Formula, machine: Machine, layout: str) -> None:
-        self.spec, self.formula, self.machine = spec, formula, machine
+        self.spec, self.formula, self.machine, self.layout = spec, formula, machine, layout
         self.builder = b = Builder()
         self.scratch_bytes = 0
         self.choices = {} if machine.is_gpu else find_choices(formula)
@@ -69,7 +72,7 @@ class Frame:
         return word.cast("arith.bitcast", dtype) if dtype.startswith("f") else word
 
     def launch_word(self, number: int) -> Register:
-        """One of the four words that follow the scalars."""
+        """One of the words that follow the scalars."""
         return self.builder.index(self.builder.load(self.words, self.spec.geometry_length + len(self.values) + number))
 
     def scratch(self, count: int, element: str) -> Memory:

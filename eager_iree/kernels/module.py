@@ -3,20 +3,24 @@
 For a kernel `k`, `record_k(commands, storages..., scalars, groups)` adds its dispatch to a command
 buffer. It takes raw buffers, so a launch allocates nothing. On `local-sync`, the command buffer of
 `open_inline()` runs each dispatch as it is recorded. Every CPU module also has `locate`, for the native core.
+
+On a GPU, the scalars and the scratch are parts of buffers: the start and the length of each come before `groups`.
+No barrier follows the dispatch.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
 
-from ..core.spec import Spec
-from ..core.target import Target
+from ..core.spec import Spec, entry_symbol
+from ..core.target import THREADS, Target
 from . import table
 from .builder import Builder
 from .cpu import entry
 from .cpu.rounding import contract_series
 from .frame import Frame, Machine
 from .gpu import module as gpu_module
-from .gpu.team import THREADS
+from .gpu.limits import GpuSchedule
 from .linalg import Formula
 from .rewrite import rewrite
 
@@ -27,14 +31,7 @@ _MODULE = """\
 #target = {target}
 {layouts}
 module @kernels {{
-  hal.executable private @executable {{
-    hal.executable.variant public @variant target(#target) {{
-{exports}
-      builtin.module {{
-{functions}
-      }}
-    }}
-  }}
+{executables}
   util.global private @device : !hal.device
   util.global private @loaded : !hal.executable
   util.initializer {{
@@ -42,7 +39,7 @@ module @kernels {{
     %any = arith.constant -1 : i64
     %device = hal.devices.get %first : !hal.device
     %loaded = hal.executable.create device(%device : !hal.device) affinity(%any)
-        target(@executable::@variant) : !hal.executable
+        target(@executable0::@variant) : !hal.executable
     util.global.store %device, @device : !hal.device
     util.global.store %loaded, @loaded : !hal.executable
     util.return
@@ -57,6 +54,16 @@ module @kernels {{
 {hosts}
 }}
 """
+
+_EXECUTABLE = """\
+  hal.executable private @executable{number} {{
+    hal.executable.variant public @variant target(#target) {{
+{exports}
+      builtin.module {{
+{functions}
+      }}
+    }}
+  }}"""
 
 # Without a `dispatch_config`, IREE takes a GPU kernel to have one workgroup, and gives a CPU kernel no local memory.
 _FUNCTION = """\
@@ -79,18 +86,37 @@ _HOST = """\
     %whole = arith.constant -1 : index
     %loaded = util.global.load @loaded : !hal.executable
     %function = hal.executable.lookup.function target(%loaded : !hal.executable)
-        function(@executable::@variant::@{symbol}) : i64
+        function(@executable{executable}::@variant::@{symbol}) : i64
     hal.command_buffer.dispatch<%commands : !hal.command_buffer> target(%loaded : !hal.executable)[%function]
         workgroups([%groups, %one, %one]) bindings([{bindings}]) flags("None")
+{barrier}
+    util.return
+  }}"""
+
+_BARRIER = """\
     hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
-        source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")
+        source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")"""
+
+# IREE's Python bindings can record a copy, but no barrier.
+_BARRIER_HOST = f"""\
+  util.func public @barrier(%commands: !hal.command_buffer) attributes {{iree.abi.stub}} {{
+{_BARRIER}
     util.return
   }}"""
 
 
+class _Function(NamedTuple):
+    """Of its `bindings`, the last `parts` are parts of buffers."""
+
+    symbol: str
+    bindings: int
+    body: Builder
+    parts: int = 0
+
+
 def _machine(target: Target, attribute: str) -> Machine:
     if target.gpu is not None:
-        return Machine(0, 0, "f64" not in target.gpu.without)
+        return Machine(0, 0, "f64" not in target.gpu.without, divides_exactly=target.device == "cuda")
     size = re.search(r"native_vector_size = (\d+)", attribute)
     listed = re.search(r'cpu_features = "([^"]*)"', attribute)
     # The last mention of a feature decides.
@@ -100,28 +126,47 @@ def _machine(target: Target, attribute: str) -> Machine:
     return Machine(int(size.group(1)) if size else 16, 32 if many else 16, True, features)
 
 
-def _host_function(symbol: str, count: int) -> str:
-    buffers = [f"%buffer{i}" for i in range(count)]
+def _host_function(function: _Function, executable: int) -> str:
+    buffers = [f"%buffer{i}" for i in range(function.bindings)]
+    parts = [(f"%start{i}", f"%length{i}") for i in range(function.parts)]
+    ranges = [("%start", "%whole")] * (function.bindings - function.parts) + parts
+    parameters = [f"{buffer}: !hal.buffer" for buffer in buffers] + [f"{x}: index" for part in parts for x in part]
     return _HOST.format(
-        symbol=symbol,
-        parameters=", ".join(f"{buffer}: !hal.buffer" for buffer in buffers),
-        bindings=", ".join(f"({buffer} : !hal.buffer)[%start, %whole]" for buffer in buffers),
+        symbol=function.symbol,
+        executable=executable,
+        parameters=", ".join(parameters),
+        bindings=", ".join(f"({buffer} : !hal.buffer)[{at}, {size}]" for buffer, (at, size) in zip(buffers, ranges)),
+        barrier="" if parts else _BARRIER,
     )
 
 
-def _bodies(
+def _functions(
     kernels: Sequence[tuple[str, Spec, Formula]], target: Target, machine: Machine, x86: bool
-) -> Iterator[tuple[str, int, Builder]]:
-    """The symbol, the number of bindings and the code of each function."""
+) -> Iterator[_Function]:
     for symbol, spec, formula in kernels:
-        count = len(spec.bindings) + 1
-        frame = Frame(spec, formula if machine.is_gpu else contract_series(formula), machine, f"#layout{count}")
-        if not machine.is_gpu:
+        schedule = table.schedule_for(spec, target)
+        if target.gpu is None:
+            count = len(spec.bindings) + 1
+            frame = Frame(spec, contract_series(formula), machine, f"#layout{count}")
             entry.keep_subnormals(frame, x86)
-        table.schedule_for(spec, target).emit(frame)
-        yield symbol, count, frame.builder
+            schedule.emit(frame)
+            yield _Function(symbol, count, frame.builder)
+            continue
+        on_gpu = cast(GpuSchedule, schedule)
+        parts = 1 + on_gpu.has_scratch(spec)
+        for number, emit in enumerate(on_gpu.entries(spec, target.gpu)):
+            frame = Frame(spec, formula, machine, f"#layout{len(spec.bindings) + parts}")
+            emit(frame)
+            yield _Function(entry_symbol(symbol, number), len(spec.bindings) + parts, frame.builder, parts)
     if not machine.is_gpu:
-        yield "locate", 1, entry.locate("#layout1", [symbol for symbol, _, _ in kernels])
+        yield _Function("locate", 1, entry.locate("#layout1", [symbol for symbol, _, _ in kernels]))
+
+
+def _executables(functions: list[_Function], target: Target) -> list[list[_Function]]:
+    """On CUDA, IREE has each kernel of an executable ask for the shared memory of them all. So those that have any are
+    compiled apart; it then links them into one."""
+    apart = [f for f in functions if target.device == "cuda" and "address_space<workgroup>" in f.body.text("")]
+    return [group for group in ([f for f in functions if f not in apart], *([f] for f in apart)) if group]
 
 
 def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, attribute: str) -> str:
@@ -133,19 +178,21 @@ def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, a
         settings = "debug_symbols = false, link_ukernel_bitcode = false"
         attribute = rewrite(r"\btarget_triple = ", rf"{settings}, \g<0>", attribute)
     workgroup = f" workgroup_size = [{THREADS}, 1, 1]" if target.is_gpu else ""
-    functions, hosts = [], [gpu_module.BARRIER] if target.is_gpu else []
-    layouts, exports = {}, []
-    for ordinal, (symbol, count, body) in enumerate(_bodies(kernels, target, machine, "x86_64" in attribute)):
-        layout = f"#layout{count}"
-        bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * count)
-        layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"
-        exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
-        functions.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=body.text(" " * 10)))
-        hosts.append(_host_function(symbol, count))
+    layouts, executables, hosts = {}, [], [_BARRIER_HOST] if target.is_gpu else []
+    functions = list(_functions(kernels, target, machine, "x86_64" in attribute))
+    for number, group in enumerate(_executables(functions, target)):
+        exports, bodies = [], []
+        for ordinal, function in enumerate(group):
+            symbol, layout = function.symbol, f"#layout{function.bindings}"
+            bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * function.bindings)
+            layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"
+            exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
+            bodies.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=function.body.text(" " * 10)))
+            hosts.append(_host_function(function, number))
+        executables.append(_EXECUTABLE.format(number=number, exports="\n".join(exports), functions="\n".join(bodies)))
     return _MODULE.format(
         target=attribute,
         layouts="\n".join(layouts.values()),
-        exports="\n".join(exports),
-        functions="\n".join(functions),
+        executables="\n".join(executables),
         hosts="\n".join(hosts),
     )

@@ -16,8 +16,8 @@ from .linalg import Instruction
 
 # IREE expands this into slow arithmetic, although every CPU target has it.
 _CPU_INTRINSICS = {"math.roundeven": "llvm.intr.roundeven"}
-_COMBINERS = {"sum": ("arith.addf", "arith.addi"), "prod": ("arith.mulf", "arith.muli")}
-_COMBINERS |= {"max": ("arith.maximumf", "arith.maxsi"), "min": ("arith.minimumf", "arith.minsi")}
+COMBINERS = {"sum": ("arith.addf", "arith.addi"), "prod": ("arith.mulf", "arith.muli")}
+COMBINERS |= {"max": ("arith.maximumf", "arith.maxsi"), "min": ("arith.minimumf", "arith.minsi")}
 
 
 class Ramp(NamedTuple):
@@ -207,7 +207,7 @@ class Point:
             if (replaced := cpu_math.replace(op, element, operands)) is not None:
                 return rounded(op, replaced)
             op = _CPU_INTRINSICS.get(op, op)
-        elif (replaced := gpu_math.replace(op, element, operands, machine.has_f64)) is not None:
+        elif (replaced := gpu_math.replace(op, element, operands, machine)) is not None:
             return replaced
         properties = "" if attr is None else f" <{{predicate = {attr} : i64}}>"
         result = b.op(op, *operands, element=element, properties=properties)
@@ -229,7 +229,7 @@ class Point:
         def emit(mask: Register | None) -> None:
             new = value
             if store.combine is not None:
-                op = _COMBINERS[store.combine][value.element.startswith("i")]
+                op = COMBINERS[store.combine][value.element.startswith("i")]
                 new = combine(op, self.read(memory, at, mask), value)
             self.write(memory, at, new, mask)
 

@@ -19,9 +19,13 @@ class Schedule(Protocol):
     kind: Kind
     on_gpu: bool
 
+    def serves(self, target: Target) -> bool:
+        """Whether the target has this schedule at all."""
+        return target.is_gpu == self.on_gpu
+
     def accepts(self, spec: Spec, target: Target) -> bool:
         """Whether it can run this kernel. One for a special case narrows this, and comes first in the table."""
-        return spec.kind == self.kind and target.is_gpu == self.on_gpu
+        return spec.kind == self.kind and self.serves(target)
 
     def limits(self, spec: Spec, target: Target) -> None:
         """Raises `CompileError` if the kernel needs what the target lacks, whatever a launch's sizes."""

@@ -14,9 +14,13 @@ from .cpu.ordering import CpuSelect, CpuSort
 from .cpu.quantized import CpuQuantized
 from .cpu.running import CpuCompact, CpuPaths, CpuRecurrence, CpuRunningExtreme
 from .cpu.stencil import CpuStencil
+from .gpu.attention import GpuAttention
+from .gpu.attention_backward import GpuAttentionBackward
 from .gpu.elementwise import GpuElementwise
 from .gpu.matmul import GpuMatmul
 from .gpu.rows import GpuRows
+from .gpu.scan import GpuScan
+from .gpu.scatter import GpuScatter
 from .schedule import Schedule, beyond_limits
 
 # A kernel goes to the first that accepts it.
@@ -42,20 +46,24 @@ SCHEDULES: tuple[Schedule, ...] = (
     CpuBags(),
     CpuJoin(),
     GpuElementwise(),
+    GpuScatter("columns", adjacent=False),
+    GpuScatter("serial", adjacent=True),
+    GpuScan("columns", adjacent=False),
+    GpuScan("serial", adjacent=True),
     GpuRows("rows", adjacent=True),
     GpuRows("columns", adjacent=False),
     GpuRows("serial", adjacent=True),
     GpuMatmul(),
+    GpuAttention(),
+    GpuAttentionBackward(),
 )
 
-_CPU_KINDS, _GPU_KINDS = (frozenset(s.kind for s in SCHEDULES if s.on_gpu == gpu) for gpu in (False, True))
+_PORTABLE_KINDS: frozenset[Kind] = frozenset(("map", "rows", "columns", "serial", "matmul"))
 
 
 def kinds(target: Target | None) -> frozenset[Kind]:
     """The kinds of kernel that a target runs; with none, those that every backend must."""
-    if target is None:
-        return _CPU_KINDS & _GPU_KINDS
-    return _GPU_KINDS if target.is_gpu else _CPU_KINDS
+    return _PORTABLE_KINDS if target is None else frozenset(s.kind for s in SCHEDULES if s.serves(target))
 
 
 def schedule_for(spec: Spec, target: Target) -> Schedule:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..core.program import Allocate, Check, Launch, Program, Release, Step
+from ..core.spec import MAX_STORAGES
 from ..graph.expr import Expr
 from ..graph.lower import SizedSpec, lower
 from ..graph.nodes import Buffer
@@ -13,8 +14,8 @@ from ..graph.schedule import schedule
 Checks = list[tuple[Expr, str]]
 
 
-def _kernels(targets: Sequence[Buffer], done: set[Buffer]) -> Iterator[SizedSpec]:
-    for cluster in schedule(targets, done):
+def _kernels(targets: Sequence[Buffer], done: set[Buffer], max_storages: int) -> Iterator[SizedSpec]:
+    for cluster in schedule(targets, done, max_storages):
         value = cluster.writes[0].value
         if value.op != "routine":
             yield lower(cluster)
@@ -22,16 +23,18 @@ def _kernels(targets: Sequence[Buffer], done: set[Buffer]) -> Iterator[SizedSpec
             yield lower_routine(value.attr)
 
 
-def assemble(name: str, operands: Sequence[Buffer], results: Sequence[Buffer], checks: Checks) -> Program:
+def assemble(
+    name: str, operands: Sequence[Buffer], results: Sequence[Buffer], checks: Checks, max_storages: int = MAX_STORAGES
+) -> Program:
     """The checks come first, then what fills the results and writes the operands."""
     done: set[Buffer] = set()
     kernels: list[SizedSpec] = []
     flags: dict[int, tuple[Buffer, str]] = {}
     for bad, reason in checks:
         flag = bad.copy().attr.buffer
-        kernels += _kernels([flag], done)
+        kernels += _kernels([flag], done, max_storages)
         flags[len(kernels) - 1] = flag, reason
-    kernels += _kernels([*results, *(buffer for buffer in operands if buffer.writes)], done)
+    kernels += _kernels([*results, *(buffer for buffer in operands if buffer.writes)], done, max_storages)
     slots = {buffer: slot for slot, buffer in enumerate([*operands, *results])}
     first_temporary = len(slots)
     last_use = {buffer: number for number, kernel in enumerate(kernels) for buffer in kernel.buffers}

@@ -20,10 +20,11 @@ from .lowered import Lowered
 # A value of more nodes than this is stored rather than computed again for each view of it, or for each element
 # that it is broadcast to.
 _CHEAP_NODES = 8
-# The most nodes and storages that an op's operands may bring into its kernel. So the time to plan an op, and to
+# The most nodes that an op's operands may bring into its kernel. So the time to plan an op, and to
 # compile it, does not grow with the ops before it.
 _MAX_NODES = 512
-_MAX_STORAGES = 22
+# Of a kernel's storages, those that are kept for its results.
+_RESULTS = 2
 
 
 class Member(NamedTuple):
@@ -65,6 +66,7 @@ class _Tracer:
         self._held: dict[int, _Held] = {}
         self._uses: dict[int, int] = {}
         self._reduces_later = False
+        self._max_storages = members[0].lowered.call.device.capabilities.max_storages
         for member in members:
             for (slot, _), operand in zip(member.places, member.lowered.call.operands):
                 if slot in self._numbers and slot not in self._buffers:
@@ -93,7 +95,7 @@ class _Tracer:
                 rules.store(held.value, rules.load(buffer, held.meta, held.offset))
         name = " + ".join(dict.fromkeys(member.lowered.call.signature.name for member in self._members))
         buffers = [self._buffers[slot] for slot in self._inputs]
-        return Fused(assemble(name, buffers, results, []), self._inputs + self._live)
+        return Fused(assemble(name, buffers, results, [], self._max_storages), self._inputs + self._live)
 
     def _operands(self, lowered: Lowered, places: tuple[tuple[int, int], ...]) -> list[Expr]:
         """An elementwise op runs in the shape of a pending operand, if that splits its dimensions further."""
@@ -130,7 +132,7 @@ class _Tracer:
             storages = {source for node in joint if node.op in READERS for source in node.sources}
             # A reduction becomes a storage too, if the scheduler finds that several kernels need it.
             reductions = sum(node.op in ANCHORS for node in joint)
-            if len(joint) <= _MAX_NODES and len(storages) + reductions <= _MAX_STORAGES:
+            if len(joint) <= _MAX_NODES and len(storages) + reductions <= self._max_storages - _RESULTS:
                 break
             _store(pending.pop()[1])
 

@@ -44,7 +44,8 @@ def lower(call: Call, description: Description) -> Lowered:
     prologue = call.rule is not None and call.rule.prologue
     fusable &= products < 2 and (prologue or not pieced)
     written = frozenset(slot for slot, buffer in enumerate(buffers) if buffer.writes)
-    build = functools.partial(assemble, call.signature.name, buffers, fresh, checks)
+    max_storages = call.device.capabilities.max_storages
+    build = functools.partial(assemble, call.signature.name, buffers, fresh, checks, max_storages)
     feeds = fusable and len(values) == len(fresh) == 1 and _feeds_product(call, values[0])
     prologue |= feeds
     return Lowered(call, outputs, build, written, bool(checks), fusable, prologue or products > 0, prologue, feeds)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ..core import strides as st
+from ..core.program import OUT_OF_RANGE
 from ..graph.expr import Expr, arange, full, grid, where
 from .context import check
 from .registry import aten, rule
@@ -14,7 +15,7 @@ from .registry import aten, rule
 def checked(index: Expr, size: int, wrap: bool = False) -> Expr:
     """An index that is known to be in range. With `wrap`, negative ones count from the end."""
     index = index.to(torch.int64)
-    check((index < (-size if wrap else 0)) | (index >= size), "an index is out of range")
+    check((index < (-size if wrap else 0)) | (index >= size), OUT_OF_RANGE)
     return where(index < 0, index + size, index) if wrap else index
 
 

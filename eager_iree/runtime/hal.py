@@ -45,14 +45,14 @@ def scalar_packer(spec: Spec) -> struct.Struct:
     return struct.Struct(f"<{spec.geometry_length}q{values}3q8x")
 
 
-def call_arguments(commands: Any, blocks: Sequence[Block] = (), groups: int | None = None) -> rt.VmVariantList:
+def call_arguments(commands: Any, blocks: Sequence[Block], *numbers: int) -> rt.VmVariantList:
     """The arguments of a module's function that records into `commands`."""
-    arguments = rt.VmVariantList(len(blocks) + 2)
+    arguments = rt.VmVariantList(1 + len(blocks) + len(numbers))
     arguments.push_ref(commands)
     for block in blocks:
         arguments.push_ref(block.ref)
-    if groups is not None:
-        arguments.push_int(groups)
+    for number in numbers:
+        arguments.push_int(number)
     return arguments
 
 
@@ -89,6 +89,7 @@ class Driver(abc.ABC):
     description = platform.machine()
     target: Target
     hal_device: HalDevice
+    reachable_bytes: int | None = None
 
     def __init__(self) -> None:
         self.pool = Pool(self._create_or_trim)
@@ -101,11 +102,14 @@ class Driver(abc.ABC):
         try:
             return self.create_block(nbytes)
         except MemoryError:
-            self.pool.trim()
+            self.release_idle_memory()
         try:
             return self.create_block(nbytes)
         except MemoryError:
             raise self.out_of_memory(nbytes) from None
+
+    def release_idle_memory(self) -> None:
+        self.pool.trim()
 
     def out_of_memory(self, nbytes: int) -> torch.OutOfMemoryError:
         return torch.OutOfMemoryError(f"IREE device {self.name!r} cannot allocate {nbytes:,} bytes")
@@ -176,3 +180,9 @@ class Driver(abc.ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for all launches so far."""
+
+    def raise_late_error(self) -> None:  # noqa: B027
+        """Raises, once, what a guard that nobody waited for has found so far."""
+
+    def discard(self, handle: object) -> None:  # noqa: B027
+        """Takes one of IREE's objects from a finalizer, if it cannot be freed just anywhere."""

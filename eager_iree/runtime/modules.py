@@ -28,6 +28,9 @@ class ModuleFunction:
         self._driver, self._module, self._name, self._shared = driver, module, name, shared
         self._loaded: dict[HalDevice, tuple[rt.VmContext, rt.VmFunction]] = {}
 
+    def __del__(self) -> None:
+        self._driver.discard(self._loaded)
+
     def _function(self) -> tuple[rt.VmContext, rt.VmFunction]:
         driver, threads = self._driver, thread_count()
         device = driver.hal_device if driver.target.is_gpu or threads == 1 else thread_pool(threads, purpose="modules")

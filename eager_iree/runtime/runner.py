@@ -29,10 +29,17 @@ class ProgramRunner:
         self.program, self._device, self._compile = program, device, compile
         self._temporaries = range(program.slots - program.operands - program.results)
         self._written = program.written
-        steps = program.steps
+        steps = self._steps = self._steps_of(program)
         self._first_write = next((i for i, step in enumerate(steps) if program.writes(step)), len(steps))
         self._kernels: list[Kernel] | None = None
         self._bound: dict[tuple[Number, ...], list[_Bound]] = {}
+
+    def _steps_of(self, program: Program) -> Sequence[Step]:
+        return program.steps
+
+    def _checker(self, step: Check) -> Callable[[Array], bool]:
+        """A function that says whether a flag stops the program."""
+        return self._device.is_set
 
     def kernels(self) -> list[Kernel]:
         if self._kernels is None:
@@ -59,9 +66,11 @@ class ProgramRunner:
                 return cast(TunedKernel, next(kernels)).bind(step.completed(values))
             if type(step) is Invoke:
                 return self._bind_invocation(step, cast(UpstreamKernel, next(kernels)), values)
+            if type(step) is Check:
+                return self._checker(step)
             return device.allocator(step.length, step.dtype) if type(step) is Allocate else device.is_set
 
-        bound = [(step, action(step)) for step in self.program.steps]
+        bound = [(step, action(step)) for step in self._steps]
         if len(self._bound) >= _MAX_BINDINGS:
             self._bound = {}
         self._bound[values] = bound

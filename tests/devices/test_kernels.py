@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -52,7 +53,21 @@ def test_more_work_than_workgroups(gpu):
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (1, 300, 70), (70, 300, 2), (5, 17, 5), (32, 16, 64), (33, 50, 129), (5, 70_001, 6)]
+    "sizes",
+    [
+        (1, 1, 1),
+        (1, 300, 70),
+        (70, 300, 2),
+        (5, 17, 5),
+        (32, 16, 64),
+        (33, 50, 129),
+        (5, 70_001, 6),
+        (36, 520, 68),
+        (1, 40_000, 1),
+        (2, 516, 40),
+        (1020, 20, 1024),
+        (1021, 17, 1023),
+    ],
 )
 def test_products_in_every_layout(gpu, sizes):
     m, k, n = sizes
@@ -64,9 +79,16 @@ def test_products_in_every_layout(gpu, sizes):
     assert_matches_eager(multiply, *operands, device=gpu, **EXACT)
 
 
+def test_products_of_views_that_are_out_of_line(gpu):
+    def multiply(a, b):
+        return a[:, 1:17] @ b[:16, 2:34], a[:, :16] @ b[:16, :32], F.linear(a[:1, 1:17], b[:, 4:20])
+
+    assert_matches_eager(multiply, whole_numbers(8, 20), whole_numbers(20, 36), device=gpu, **EXACT)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_batched_products_in_other_types(gpu, dtype):
-    assert_matches_eager(torch.bmm, whole_numbers(3, 9, 20).to(dtype), whole_numbers(3, 20, 70).to(dtype), device=gpu)
+    assert_matches_eager(torch.bmm, whole_numbers(3, 9, 20).to(dtype), whole_numbers(3, 20, 72).to(dtype), device=gpu)
 
 
 def test_a_tile_s_padding_spreads_no_nan(gpu):
@@ -86,6 +108,52 @@ def test_a_long_scatter_runs_whole_and_in_order(gpu):
 
     count = 70_001
     assert_matches_eager(scatter, torch.zeros(9), torch.randint(9, (count,)), whole_numbers(count), device=gpu, **EXACT)
+
+
+def test_sorted_scatters_with_rows_masks_and_every_reduction(gpu):
+    def scatter(target, index, values, tokens):
+        reduced = [target.scatter_reduce(1, index, values, kind) for kind in ("sum", "amax")]
+        rows = torch.ops.aten.embedding_dense_backward(values.t().contiguous(), tokens, 40, 7, False)
+        return reduced, rows, target.long().index_reduce(1, tokens, values.long() + 9, "amin")
+
+    for length in 512, 1300:
+        # Some targets have long runs, some have short ones, and the last have none.
+        index = (torch.rand(3, length) ** 4 * 37).long()
+        operands = whole_numbers(3, 40), index, whole_numbers(3, length), index[0].clone()
+        assert_matches_eager(scatter, *operands, device=gpu, **EXACT)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "features", "causal"),
+    [(1, 70, 8, False), (33, 130, 70, False), (100, 100, 36, True), (5, 90, 3, True)],
+)
+def test_attention_and_its_gradients(gpu, queries, keys, features, causal):
+    attend = with_gradients(lambda *x: F.scaled_dot_product_attention(*x, is_causal=causal, enable_gqa=True))
+    operands = [torch.randn(2, *shape, features) for shape in ((4, queries), (2, keys), (2, keys))]
+    assert_matches_eager(attend, *operands, device=gpu)
+
+
+def test_attention_with_hidden_rows_and_huge_masks(gpu):
+    mask = torch.randn(40, 70, dtype=torch.float64)
+    mask[3], mask[5, :66], mask[37] = -math.inf, -math.inf, mask[37] - 100
+
+    def attend(*operands):
+        return F.scaled_dot_product_attention(*operands, attn_mask=operands[0].new_empty(40, 70).copy_(mask))
+
+    operands = [torch.randn(1, 2, length, 12, dtype=torch.float64) for length in (40, 70, 70)]
+    assert_matches_eager(with_gradients(attend), *operands, device=gpu)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_quotients_and_roots_are_correctly_rounded(gpu, dtype):
+    whole, limits = torch.arange(1, 1001, dtype=dtype), torch.finfo(dtype)
+    special = torch.tensor([*SPECIAL, limits.max], dtype=dtype)
+    x = torch.cat([whole, whole * 7, whole**2, torch.randn(3000, dtype=dtype), special, special, special * 0])
+    y = torch.cat([whole, whole, whole, torch.randn(3000, dtype=dtype), special, special * 0, special])
+    quotients, roots = eager_iree.unwrap((lambda x, y: (x / y, x.sqrt()))(*eager_iree.wrap((x, y), gpu)))
+    with np.errstate(all="ignore"):
+        assert np.array_equal(quotients.numpy(), x.numpy() / y.numpy(), equal_nan=True)
+        assert np.array_equal(roots.numpy(), np.sqrt(x.numpy()), equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16])

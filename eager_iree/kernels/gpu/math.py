@@ -2,16 +2,19 @@
 
 SPIR-V has no float64 exp or log, leaves the rounding of float16 and the conversion of large floats to the
 driver, and computes remainders and powers by formulas that lose digits. CUDA gets the same code, so that
-what has run on one kind of GPU is what runs on the other.
+what has run on one kind of GPU is what runs on the other. Vulkan also lets a quotient or a square root be a few units
+off in the last place, so that n / n may be less than 1; there they are corrected.
 """
 
 import math
 from collections.abc import Callable, Sequence
 
 from ..builder import Register
+from ..frame import Machine
 
 # A float type's integer of equal width, its mantissa bits, and the bits that one step of a remainder takes.
 _FORMATS = {"f32": ("i32", 23, 32), "f64": ("i64", 52, 10)}
+_EXTREME = {"f32": 2.0**100, "f64": 2.0**1000}
 # The most steps that a remainder takes.
 REMAINDER_STEPS = {"f32": 9, "f64": 206}
 
@@ -156,11 +159,46 @@ def _to_integer(x: Register, element: str) -> Register:
     return _unless(_test(_abs(x), "olt", float(bound)), converted, _lift(-bound, converted))
 
 
-def replace(op: str, element: str, operands: Sequence[Register], has_f64: bool) -> Register | None:
+def _remaining(whole: Register, x: Register, y: Register) -> Register:
+    """`whole` - x·y, where the two nearly cancel. Halves multiply exactly, which Vulkan's fma need not."""
+    low_bits = _FORMATS[x.element][1] // 2 + 1
+    (x_high, x_low), (y_high, y_low) = (
+        (high := (_bits(value) & -(1 << low_bits)).cast("arith.bitcast", value.element), _sub(value, high))
+        for value in (x, y)
+    )
+    for pair in (x_high, y_high), (x_high, y_low), (x_low, y_high), (x_low, y_low):
+        whole = _sub(whole, _mul(*pair))
+    return whole
+
+
+def _corrected(estimate: Register, error: Register, operand: Register) -> Register:
+    """Zeros and special values stay as they are, and so does a result whose error may have underflowed."""
+    least = _EXTREME[estimate.element] ** -0.9
+    is_sound = _test(_abs(error), "olt", _abs(estimate)) & _test(_abs(operand), "ogt", least)
+    return _unless(is_sound, _add(estimate, error), estimate)
+
+
+def _quotient(x: Register, y: Register) -> Register:
+    # The reciprocal of a divisor near either end of the range is no normal number.
+    size, extreme = _abs(y), _EXTREME[y.element]
+    scale = _unless(
+        _test(size, "ogt", extreme), 2.0**-32, _unless(_test(size, "olt", 1 / extreme), 2.0**64, _lift(1, y))
+    )
+    x, y = _mul(x, scale), _mul(y, scale)
+    estimate = _div(x, y)
+    return _corrected(estimate, _div(_remaining(x, estimate, y), y), x)
+
+
+def _square_root(x: Register) -> Register:
+    estimate = x.cast("math.sqrt", x.element)
+    return _corrected(estimate, _div(_remaining(x, estimate, estimate), _add(estimate, estimate)), x)
+
+
+def replace(op: str, element: str, operands: Sequence[Register], machine: Machine) -> Register | None:
     """The operation's result, or None if the GPU's own instruction will do."""
     if op in ("math.exp", "math.log") and element == "f64":
         return (_exp if op == "math.exp" else _log)(*operands)
-    if op == "math.powf" and has_f64:
+    if op == "math.powf" and machine.has_f64:
         return _power(*operands)
     if op == "math.roundeven":
         return _round(*operands)
@@ -168,4 +206,11 @@ def replace(op: str, element: str, operands: Sequence[Register], has_f64: bool) 
         return _remainder(*operands)
     if op == "arith.fptosi":
         return _to_integer(operands[0], element)
+    if op == "arith.divf" and not machine.divides_exactly:
+        return _quotient(*operands)
+    if op == "math.sqrt" and not machine.divides_exactly:
+        return _square_root(*operands)
+    if op == "math.sqrt" and element == "f32":  # On CUDA, IREE's own choice is the approximate instruction.
+        call = f'llvm.call_intrinsic "llvm.nvvm.sqrt.rn.f"({operands[0]}) : (f32) -> f32'
+        return operands[0].builder.define(call, element)
     return None

@@ -1,170 +1,219 @@
 """The matrix product on a GPU, with the kernel's elementwise tail.
 
-A workgroup stages both operands in shared memory, through any strides, and each thread keeps a square of
-sums in registers. A product too thin to fill such tiles gives each sum to a team instead; the launch
-chooses, with its third word.
+A launch picks one of the kernel's functions by its shape: a tile of one of several sizes for each workgroup, or, if the
+product is too thin to fill a tile, a team for each sum. When that gives too little to do at once, the depth is split.
+The splits leave their sums in the scratch, and teams then add those up in a fixed order.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.spec import Kind, Spec
-from ..builder import Register, Registers, dot, product, unravel
+from ...core.elements import ELEMENTS
+from ...core.spec import Geometry, Kind, Spec
+from ...core.target import THREADS, Gpu
+from ..builder import Register, Registers, bytes_of, dot, product, unravel
 from ..frame import Frame
 from ..point import Point, widen
 from ..schedule import ceil_div
-from .limits import GpuSchedule, Option, element_steps, team_options
-from .team import THREADS, Team, barrier, for_each_workgroup, shared_memory, thread_number
+from .limits import LEVELS, PLENTY, Dispatch, GpuSchedule, Option, element_steps, team_levels
+from .team import Team, Word, for_each_workgroup, read_words, scratch_memory
+from .tiles import QUAD, Operand, Quads, Tile, Tiles, has_quads
+
+_BATCH, _DEPTH = 0, 3
 
 
 class Tuning(NamedTuple):
-    """A workgroup's tile, which its threads' squares of sums must cover exactly."""
+    """`tiles` run from the smallest. A launch takes the largest that gives `workgroups`, and pads little more."""
 
-    m: int = 32
-    n: int = 64
-    k: int = 16
-    square: int = 4
+    tiles: tuple[Tile, ...] = (Tile(32, 64, 32, 4, 4, apart=True), Tile(64, 128, 16, 8, 8))
+    workgroups: int = 128
+    padding: float = 1.25
+    # The most bytes of sums that a thread may keep.
+    register_bytes: int = 256
     # A product with no more rows or columns than this goes to teams.
     thin: int = 4
+    # The least depth of a split: for a tile, and for each thread of a team.
+    tile_depth: int = 256
+    thread_depth: int = 32
+
+
+class _Words(NamedTuple):
+    """Each of the `splits` has `depth`. With `parts`, teams only add that many sums from the scratch."""
+
+    splits: Word
+    depth: Word
+    left_along_depth: Word = 0
+    right_along_depth: Word = 0
+    left_along_lines: Word = 0
+    right_along_lines: Word = 0
+    levels: Word = 0
+    adjacent: Word = 0
+    parts: Word = 0
+
+
+def _element(spec: Spec) -> str:
+    return ELEMENTS[next(node.dtype for node in spec.nodes if node.op == "matmul")].on_gpu
 
 
 @dataclass(eq=False)
 class GpuMatmul(GpuSchedule):
-    """A workgroup per tile, or a team per sum."""
+    """The first function has teams, and each of the others a tile."""
 
     kind: Kind = "matmul"
     tuning: Tuning = field(default_factory=Tuning)
 
-    def options(self, spec: Spec, sizes: Sequence[int]) -> Iterator[Option]:
-        (batch, m, n, k), tile = spec.extents(sizes), self.tuning
-        if min(m, n) > tile.thin:
-            steps = ceil_div(k, tile.k) * (tile.k + 2) + (tile.square**2 + 1) * element_steps(spec) + 1
-            yield Option(batch * ceil_div(m, tile.m) * ceil_div(n, tile.n), steps, tiled=True)
-        yield from team_options(spec, sizes, adjacent=spec.accesses[1].step == "across")
+    def has_scratch(self, spec: Spec) -> bool:
+        return True
+
+    def _tiles(self, spec: Spec, gpu: Gpu) -> list[Tile]:
+        element = _element(spec)
+        return [
+            tile
+            for tile in (tile.of(element) for tile in self.tuning.tiles)
+            if tile.shared_bytes(element) <= gpu.shared_bytes
+            and tile.rows * tile.columns * bytes_of(element) * (1 + tile.apart) <= self.tuning.register_bytes
+        ]
+
+    def entries(self, spec: Spec, gpu: Gpu) -> Sequence[Callable[[Frame], None]]:
+        return [self.emit, *(functools.partial(_by_tiles, tile=tile) for tile in self._tiles(spec, gpu))]
 
     def emit(self, frame: Frame) -> None:
-        ways = _Product(frame, self.tuning)
-        frame.builder.branch(frame.launch_word(2).eq(0), ways.by_teams, ways.by_tiles)
+        _by_teams(frame)
+
+    def options(self, spec: Spec, geometry: Geometry, gpu: Gpu) -> Iterator[Option]:
+        (batch, m, n, k), tuning, tiles = spec.extents(geometry.sizes), self.tuning, self._tiles(spec, gpu)
+        outputs, element, last = batch * m * n, element_steps(spec), [group.stop - 1 for group in spec.groups]
+        ways = [(0, _DEPTH), (1, _DEPTH), (0, 1), (1, 2)]
+        quads = [int(has_quads(geometry.sizes, geometry.accesses[side], last[group])) for side, group in ways]
+
+        def split(wanted: int, multiple: int) -> _Words:
+            depth = ceil_div(k, max(wanted, 1) * multiple) * multiple
+            return _Words(ceil_div(k, depth), depth, *quads)
+
+        def by_teams(words: _Words) -> Dispatch:
+            steps = ceil_div(words.parts or words.depth, 1 << words.levels) + LEVELS + 4 + element
+            return Dispatch(ceil_div(outputs * words.splits << words.levels, THREADS), steps, words)
+
+        def option(first: Dispatch, splits: int) -> Option:
+            if splits == 1:
+                return Option([first])
+            merge = by_teams(_Words(1, 0, levels=team_levels(outputs, splits, adjacent=False)[0], parts=splits))
+            return Option([first, merge], splits * outputs * bytes_of(_element(spec)))
+
+        if tiles and min(m, n) > tuning.thin:
+            counts = [batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) for tile in tiles]
+            areas = [count * tile.m * tile.n for count, tile in zip(counts, tiles)]
+            fitting = (i for i, count in enumerate(counts) if count >= tuning.workgroups)
+            best = max((i for i in fitting if areas[i] <= tuning.padding * areas[0]), default=0)
+            tile, count = tiles[best], counts[best]
+            wanted = 1 if count >= tuning.workgroups else min(2 * tuning.workgroups // count, k // tuning.tile_depth)
+            words = split(wanted, tile.k)
+            steps = tile.steps(words.depth) + tile.finishing_steps * element
+            yield option(Dispatch(count * words.splits, steps, words, entry=1 + best), words.splits)
+        # Neighbouring threads follow the larger operand through memory.
+        side = int(n >= m)
+        strides = geometry.accesses[side][1]
+        adjacent = abs(strides[last[_DEPTH]]) == 1 and abs(strides[last[1 + side]]) != 1
+        for levels in team_levels(outputs, k, adjacent):
+            wanted = min(PLENTY // (outputs << levels), k // (tuning.thread_depth << levels))
+            words = split(wanted, QUAD << levels)._replace(levels=levels, adjacent=int(adjacent))
+            yield option(by_teams(words), words.splits)
 
 
 class _Product:
-    def __init__(self, frame: Frame, tile: Tuning) -> None:
-        self.frame, self.b, self.tile, spec = frame, frame.builder, tile, frame.spec
-        # One element of padding keeps a column of a staged operand out of a single memory bank.
-        self.pitches = (tile.m + 1, tile.n + 1)
-        self.starts = (0, tile.k * self.pitches[0])
-        self.dims = spec.groups
-        self.sizes = [frame.sizes[dims] for dims in self.dims]
-        self.batches, *self.extents, self.depth = map(product, self.sizes)
-        self.operands = [node for node in spec.nodes if node.op == "load"][:2]
-        self.result = [found.op for found in frame.formula.instructions].index("matmul")
-        self.zero = self.b.const(0, frame.formula.instructions[self.result].type)
-        self.along_k = (True, spec.accesses[1].step == "across")
-        self.team = Team(frame, self.along_k[1], [self.zero.element])
-        # It holds the operands first, and then the sums on their way to the tail.
-        self.shared = shared_memory(self.b, max(tile.m * tile.n, tile.k * sum(self.pitches)), self.zero.element)
-        self.thread = thread_number(self.b)
+    """What all the functions know of the operands and the result."""
 
-    def _offset(self, side: int, group: int, flat: Register) -> Register:
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.b, self.dims = frame, frame.builder, frame.spec.groups
+        self.sizes = [frame.sizes[dims] for dims in self.dims]
+        *self.extents, self.depth = map(product, self.sizes)
+        self.outputs, self.element = product(self.extents), _element(frame.spec)
+        self.loads = [node for node in frame.spec.nodes if node.op == "load"][:2]
+        self.words, self.scratch = read_words(frame, _Words), scratch_memory(frame, self.element)
+
+    def offset(self, side: int, group: int, flat: Register) -> Register:
         return dot(unravel(flat, self.sizes[group]), self.frame.accesses[side][1][self.dims[group]])
 
-    def _load(self, side: int, at: Register) -> Register:
-        node = self.operands[side]
-        return widen(self.b.load(self.frame.bindings[node.attr[0]], at), node.dtype)
+    def depths(self, split: Register) -> tuple[Register, Register]:
+        start = split * self.words.depth
+        return start, (start + self.words.depth).min(self.depth)
 
-    def _finish(self, coordinates: Registers, total: Register) -> None:
-        Point(self.frame, coordinates, known={self.result: total}).finish(self.frame.spec.stores)
+    def finish(self, split: Register, place: Registers, total: Register) -> None:
+        """`place` has the batch, the row and the column."""
+        frame, (batch, row, column), (_, rows, columns) = self.frame, place, self.extents
 
-    def by_teams(self) -> None:
-        b, team = self.b, self.team
+        def tail() -> None:
+            result = [found.op for found in frame.formula.instructions].index("matmul")
+            coordinates = [c for flat, sizes in zip(place, self.sizes) for c in unravel(flat, sizes)]
+            Point(frame, coordinates, known={result: total}).finish(frame.spec.stores)
 
-        def element(coordinates: list[Register], active: Register) -> None:
-            starts = [start + dot(coordinates, strides) for start, strides in self.frame.accesses[:2]]
+        def leave() -> None:
+            self.b.store(self.scratch, split * self.outputs + (batch * rows + row) * columns + column, total)
 
-            def step(k: Register, total: Register) -> Registers:
-                left, right = (self._load(side, starts[side] + self._offset(side, 3, k)) for side in range(2))
-                return [b.fma(left, right, total)]
+        self.b.branch(self.words.splits.eq(1), tail, leave)
 
-            (partial,) = b.loop(team.lane, b.select(active, self.depth, 0), team.width, step, [self.zero])
-            total = team.reduce("arith.addf", partial)
-            b.branch(active & team.lane.eq(0), lambda: self._finish(coordinates, total))
 
-        team.for_each(self.frame.sizes[: self.dims[3].start], element)
+def _by_teams(frame: Frame) -> None:
+    p, b = _Product(frame), frame.builder
+    words, zero, storages = p.words, b.const(0, p.element), Quads.of_loads(frame, p.loads)
+    team = Team(frame, words.levels, words.adjacent.eq(1), [p.element])
 
-    def by_tiles(self) -> None:
-        counts = [self.batches, self.extents[0].ceil_div(self.tile.m), self.extents[1].ceil_div(self.tile.n)]
+    def one_sum(task: list[Register], active: Register) -> None:
+        split, output = task
+        place, (start, stop) = unravel(output, p.extents), p.depths(split)
+        stop = b.select(active, stop, 0)
+        starts = [
+            frame.accesses[s][0] + p.offset(s, _BATCH, place[0]) + p.offset(s, 1 + s, place[1 + s]) for s in (0, 1)
+        ]
 
-        def tile(number: Register) -> None:
-            batch, row, column = unravel(number, counts)
-            corner = row * self.tile.m, column * self.tile.n
-            self._finish_tile(batch, corner, self._multiply([self._stager(s, batch, corner[s]) for s in range(2)]))
+        def add(k: Register, total: Register) -> Registers:
+            factors = []
+            for side, node in enumerate(p.loads):
+                at, binding = starts[side] + p.offset(side, _DEPTH, k), node.attr[0]
+                loaded = storages[binding].load(at // QUAD) if total.lanes else b.load(frame.bindings[binding], at)
+                factors.append(widen(loaded, node.dtype))
+            return [b.fma(factors[0], factors[1], total)]
 
-        for_each_workgroup(self.b, product(counts), tile)
+        def by_quads() -> Registers:
+            (total,) = b.loop(start + team.lane * QUAD, stop, team.width * QUAD, add, [b.const(0, p.element, QUAD)])
+            return [functools.reduce(functools.partial(b.op, "arith.addf"), (b.lane(total, i) for i in range(QUAD)))]
 
-    def _stager(self, side: int, batch: Register, first: Register) -> Callable[[Register], None]:
-        """A function that copies this thread's share of one operand's tile, from a depth on. Lines past
-        the end repeat the last, and depths past the end are zero."""
-        b, lines, thread = self.b, (self.tile.m, self.tile.n)[side], self.thread
-        if self.along_k[side]:
-            shares = [
-                (thread // self.tile.k + i, thread % self.tile.k) for i in range(0, lines, THREADS // self.tile.k)
-            ]
-        else:
-            shares = [(thread % lines, thread // lines + i) for i in range(0, self.tile.k, THREADS // lines)]
-        base = self.frame.accesses[side][0] + self._offset(side, 0, batch)
-        last = self.extents[side] - 1
-        starts = [base + self._offset(side, 1 + side, (first + line).min(last)) for line, _ in shares]
+        def add_part(part: Register, total: Register) -> Registers:
+            return [b.op("arith.addf", total, b.load(p.scratch, part * p.outputs + output))]
 
-        def stage(depth: Register) -> None:
-            for start, (line, k) in zip(starts, shares):
-                value = self._load(side, start + self._offset(side, 3, (depth + k).min(self.depth - 1)))
-                value = b.select(depth + k < self.depth, value, self.zero)
-                b.store(self.shared, k * self.pitches[side] + line + self.starts[side], value)
+        has_quads = (words.left_along_depth & words.right_along_depth).eq(1)
+        partial = b.branch(
+            has_quads, by_quads, lambda: b.loop(start + team.lane, stop, team.width, add, [zero]), [zero]
+        )
+        total = team.reduce("arith.addf", b.loop(team.lane, words.parts, team.width, add_part, partial)[0])
+        b.branch(active & team.lane.eq(0), lambda: p.finish(split, place, total))
 
-        return stage
+    team.for_each([words.splits, p.outputs], one_sum)
 
-    def _own_lines(self) -> list[list[Register]]:
-        """The rows and the columns of this thread's square, which interleave with its neighbours'."""
-        across = self.tile.n // self.tile.square
-        firsts = (self.thread // across, THREADS // across), (self.thread % across, across)
-        return [[first + i * step for i in range(self.tile.square)] for first, step in firsts]
 
-    def _multiply(self, stagers: list[Callable[[Register], None]]) -> Registers:
-        b, own, zeros = self.b, self._own_lines(), [self.zero] * self.tile.square**2
+def _by_tiles(frame: Frame, tile: Tile) -> None:
+    p, b = _Product(frame), frame.builder
+    words, (batches, *lines), tiles = p.words, p.extents, Tiles(frame, tile, p.element, p.loads)
+    counts = [words.splits, batches, lines[0].ceil_div(tile.m), lines[1].ceil_div(tile.n)]
+    quads = [(words.left_along_depth, words.left_along_lines), (words.right_along_depth, words.right_along_lines)]
 
-        def step(k: Register, *sums: Register) -> Registers:
-            lefts, rights = (
-                [b.load(self.shared, k * pitch + line + start) for line in lines]
-                for lines, pitch, start in zip(own, self.pitches, self.starts)
+    def one_tile(number: Register) -> None:
+        split, batch, down, across = unravel(number, counts)
+        corner = down * tile.m, across * tile.n
+
+        def operand(side: int) -> Operand:
+            line, depth = (functools.partial(p.offset, side, group) for group in (1 + side, _DEPTH))
+            start, (along_depth, along_lines) = frame.accesses[side][0] + p.offset(side, _BATCH, batch), quads[side]
+            return Operand(
+                p.loads[side], start, line, depth, corner[side], lines[side], along_depth.eq(1), along_lines.eq(1)
             )
-            return [
-                b.fma(lefts[i // self.tile.square], rights[i % self.tile.square], total) for i, total in enumerate(sums)
-            ]
 
-        def block(depth: Register, *totals: Register) -> Registers:
-            for stage in stagers:
-                stage(depth)
-            barrier(b)
-            # Summing each block apart keeps the rounding error of a deep product small.
-            sums = b.loop(0, self.tile.k, 1, step, zeros)
-            barrier(b)
-            return [b.op("arith.addf", *pair) for pair in zip(totals, sums)]
+        def finish(row: Register, column: Register, total: Register) -> None:
+            place = batch, corner[0] + row, corner[1] + column
+            b.branch((place[1] < lines[0]) & (place[2] < lines[1]), lambda: p.finish(split, place, total))
 
-        return b.loop(0, self.depth, self.tile.k, block, zeros)
+        tiles.for_each(tiles.multiply(operand(0), operand(1), *p.depths(split), tiles.zeros), finish)
 
-    def _finish_tile(self, batch: Register, corner: Registers, totals: Registers) -> None:
-        """Passing the sums through shared memory needs one copy of the tail's code, and stores whole rows."""
-        b, (rows, columns) = self.b, self._own_lines()
-        for i, total in enumerate(totals):
-            b.store(self.shared, rows[i // self.tile.square] * self.tile.n + columns[i % self.tile.square], total)
-        barrier(b)
-
-        def element(i: Register) -> None:
-            row, column = corner[0] + i // self.tile.n, corner[1] + i % self.tile.n
-            coordinates = [c for flat, sizes in zip((batch, row, column), self.sizes) for c in unravel(flat, sizes)]
-            inside = (row < self.extents[0]) & (column < self.extents[1])
-            b.branch(inside, lambda: self._finish(coordinates, b.load(self.shared, i)))
-
-        b.loop(self.thread, self.tile.m * self.tile.n, THREADS, element)
-        barrier(b)
+    for_each_workgroup(frame, product(counts), one_tile)

@@ -2,20 +2,11 @@
 
 import re
 
-from ...core.target import Gpu
+from ...core.target import THREADS, Gpu
 from ..rewrite import rewrite
-from .team import THREADS
 
 # After this phase, a Vulkan module's kernels are in MLIR's SPIR-V dialect.
 SPIRV_PHASE = "executable-targets"
-
-# IREE's Python bindings can record a copy, but not the barrier that must follow it.
-BARRIER = """\
-  util.func public @barrier(%commands: !hal.command_buffer) attributes {iree.abi.stub} {
-    hal.command_buffer.execution_barrier<%commands : !hal.command_buffer>
-        source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer") flags("None")
-    util.return
-  }"""
 
 _TARGET = """\
 #hal.executable.target<{format}, {{iree_codegen.target_info = #iree_gpu.target<

@@ -1,24 +1,21 @@
-"""Reduction, scan and scatter kernels on a GPU: a team per row."""
+"""Reduction kernels on a GPU: a team per row."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...core.spec import Grid, Kind, Number, Spec
-from ...core.target import Target
+from ...core.spec import REDUCTIONS, Geometry, Kind, Spec
+from ...core.target import THREADS, Gpu
 from ..builder import Register, Registers, product, unravel
 from ..frame import Frame
 from ..point import Point, combine, row_stages
-from .limits import GpuSchedule, Option, element_steps, gpu_of, team_options, thread_option
-from .team import Team, barrier
+from ..schedule import ceil_div
+from .limits import LEVELS, Dispatch, GpuSchedule, Option, element_steps, team_levels
+from .team import Team, Word, barrier, read_words
 
 
-class Tuning(NamedTuple):
-    """The size of a dispatch."""
-
-    # One thread runs a scatter's row, so long rows go in pieces: a display's driver resets a slow launch.
-    scatter_piece: int = 1 << 14
+class _Words(NamedTuple):
+    levels: Word
 
 
 @dataclass(eq=False)
@@ -27,55 +24,24 @@ class GpuRows(GpuSchedule):
 
     kind: Kind
     adjacent: bool
-    tuning: Tuning = field(default_factory=Tuning)
 
-    def options(self, spec: Spec, sizes: Sequence[int]) -> Iterator[Option]:
-        if _is_scatter(spec):
-            yield thread_option(spec, sizes)
-        else:
-            yield from team_options(spec, sizes, self.adjacent)
-
-    def grid(self, spec: Spec, scalars: Sequence[Number], target: Target, threads: int) -> list[Grid]:
-        whole = super().grid
-        if not _is_scatter(spec):
-            return whole(spec, scalars, target, threads)
-        allowed = (gpu_of(target).loop_limit or 1 << 62) // (4 * element_steps(spec))
-        pieces = _pieces(spec, list(scalars), max(min(self.tuning.scatter_piece, allowed), 1))
-        return [grid for piece in pieces for grid in whole(spec, piece, target, threads)]
+    def options(self, spec: Spec, geometry: Geometry, gpu: Gpu) -> Iterator[Option]:
+        (rows, length), element = spec.extents(geometry.sizes), element_steps(spec)
+        passes = 1 + sum(node.op in REDUCTIONS for node in spec.nodes)
+        for levels in team_levels(rows, length, self.adjacent):
+            steps = passes * ((ceil_div(length, 1 << levels) + 1) * element + LEVELS + 1) + element
+            yield Option([Dispatch(ceil_div(rows << levels, THREADS), steps, _Words(levels))])
 
     def emit(self, frame: Frame) -> None:
         _Rows(frame, self.adjacent).emit()
 
 
-def _is_scatter(spec: Spec) -> bool:
-    return any(store.index is not None for store in spec.stores)
-
-
-def _pieces(spec: Spec, scalars: list[Number], longest: int) -> Iterator[list[Number]]:
-    """The scalars of launches that take the rows in order, at most `longest` elements at a time."""
-    if math.prod(scalars[spec.ranks[0] : spec.rank]) <= longest:
-        yield scalars
-        return
-    dim = next(dim for dim in range(spec.ranks[0], spec.rank) if scalars[dim] > 1)
-    first, second = list(scalars), list(scalars)
-    first[dim] = scalars[dim] // 2
-    second[dim] -= first[dim]
-    for offset in range(spec.rank, spec.geometry_length, spec.rank + 1):
-        second[offset] += first[dim] * scalars[offset + 1 + dim]
-    yield from _pieces(spec, first, longest)
-    yield from _pieces(spec, second, longest)
-
-
 class _Rows:
-    """A scatter's rows must run in order, so its launch makes teams of one."""
-
     def __init__(self, frame: Frame, adjacent: bool) -> None:
         self.frame, self.builder, spec = frame, frame.builder, frame.spec
         self.instructions, self.outer = frame.formula.instructions, spec.ranks[0]
-        self.reductions, self.scans = (
-            [number for number, found in enumerate(self.instructions) if found.op == op] for op in ("reduce", "scan")
-        )
-        self.team = Team(frame, adjacent, map(self._accumulator, self.reductions + self.scans))
+        self.reductions = [number for number, found in enumerate(self.instructions) if found.op == "reduce"]
+        self.team = Team(frame, read_words(frame, _Words).levels, adjacent, map(self._accumulator, self.reductions))
         self.length = product(frame.sizes[self.outer :])
         self.row_stores = [s for s in spec.stores if s.access is not None and spec.accesses[s.access].per_row]
         self.element_stores = [store for store in spec.stores if store not in self.row_stores]
@@ -84,8 +50,8 @@ class _Rows:
         self.team.for_each(self.frame.sizes[: self.outer], self._row)
 
     def _accumulator(self, number: int) -> str:
-        op, element, _, (combiner, _) = self.instructions[number]
-        widened = (op, element, combiner) == ("reduce", "f32", "arith.addf") and self.frame.machine.has_f64
+        _, element, _, (combiner, _) = self.instructions[number]
+        widened = (element, combiner) == ("f32", "arith.addf") and self.frame.machine.has_f64
         return "f64" if widened else element
 
     def _first(self, numbers: list[int]) -> list[Register]:
@@ -101,9 +67,7 @@ class _Rows:
         for stage in range(max(stages) + 1):
             self._reduce(row, stop, [number for number in self.reductions if stages[number] == stage])
             row.compute(number for number, found in enumerate(stages) if found == stage and not moving[number])
-        if self.scans:
-            self._scan(row, stop)
-        elif self.element_stores:
+        if self.element_stores:
             b.loop(team.lane, stop, team.width, lambda i: self._element(row, i).finish(self.element_stores))
         if self.row_stores:
             # In place, the team must have read a row's own values before its leader overwrites them.
@@ -127,16 +91,3 @@ class _Rows:
         for number, found, partial in zip(numbers, chosen, partials):
             total = self.team.reduce(found.attr[0], partial)
             row.known[number] = total if total.element == found.type else total.cast("arith.truncf", found.type)
-
-    def _scan(self, row: Point, stop: Register) -> None:
-        def chunk(start: Register, *before: Register) -> Registers:
-            flat = start + self.team.lane
-            point, after = self._element(row, flat.min(self.length - 1)), []
-            for number, carried in zip(self.scans, before):
-                _, _, (operand,), (op, _) = self.instructions[number]
-                point.known[number], last = self.team.scan(op, carried, point.value(operand))
-                after.append(last)
-            self.builder.branch(flat < stop, lambda: point.finish(self.element_stores))
-            return after
-
-        self.builder.loop(0, self.length, self.team.width, chunk, self._first(self.scans))

@@ -5,11 +5,44 @@ operation, so a kernel is right whatever subgroup size the driver picks.
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ...core.target import THREADS
 from ..builder import Builder, Memory, Register, Registers, product, unravel
 from ..frame import Frame
 from ..point import combine
+
+# A number that a dispatch passes to its kernel: an int on the host, and a `Register` in the kernel.
+Word: TypeAlias = Any
+Words = TypeVar("Words", bound=NamedTuple)
+
+_LENGTH = (1 << 31) - 1
+
+
+def read_words(frame: Frame, record: type[Words]) -> Words:
+    """A dispatch's own words, in the record that the host wrote them from."""
+    return record._make(frame.launch_word(1 + i) for i in range(len(record._fields)))
+
+
+def binding_as(frame: Frame, number: int, element: str) -> Memory:
+    """Must be called outside any loop or branch."""
+    return frame.builder.binding(frame.layout, number, element, _LENGTH)
+
+
+def scratch_memory(frame: Frame, element: str) -> Memory:
+    """The device memory that a launch's dispatches share."""
+    return binding_as(frame, len(frame.bindings) + 1, element)
+
+
+def to_word(value: Register) -> Register:
+    """The bits of a 32-bit or 64-bit value as an i64, so that one scratch can hold values of several types."""
+    bits = value.cast("arith.bitcast", f"i{value.element[1:]}") if value.element[0] == "f" else value
+    return bits if bits.element == "i64" else bits.cast("arith.extui", "i64")
+
+
+def from_word(word: Register, element: str) -> Register:
+    bits = word if element.endswith("64") else word.cast("arith.trunci", "i32")
+    return bits.cast("arith.bitcast", element) if element[0] == "f" else bits
 
 
 def shared_memory(b: Builder, count: int, element: str) -> Memory:
@@ -26,28 +59,43 @@ def thread_number(b: Builder) -> Register:
     return b.define("gpu.thread_id x", "index")
 
 
-def for_each_workgroup(b: Builder, count: Register, body: Callable[[Register], None]) -> None:
-    """Spreads `count` tasks over the workgroups, however many were launched."""
+def for_each_workgroup(frame: Frame, count: Register, body: Callable[[Register], None]) -> None:
+    """Spreads `count` tasks over the workgroups, however many were launched. None runs if a guard has failed."""
+    b = frame.builder
     first, step = (b.define(f"hal.interface.workgroup.{name}[0] : index", "index") for name in ("id", "count"))
-    b.loop(first, count, step, body)
+    b.loop(first, b.select(frame.launch_word(0).eq(0), count, 0), step, body)
+
+
+def for_each_thread(frame: Frame, count: Register, body: Callable[[Register], None]) -> None:
+    """Spreads `count` tasks over the threads. The body must have no barrier."""
+    b = frame.builder
+    thread = thread_number(b)
+
+    def task(number: Register) -> None:
+        flat = number * THREADS + thread
+        b.branch(flat < count, lambda: body(flat))
+
+    for_each_workgroup(frame, count.ceil_div(THREADS), task)
 
 
 class Team:
     """With `adjacent`, a team's threads are neighbours; otherwise neighbours serve neighbouring rows. Either
-    way, the choice lets neighbours read neighbouring memory. `elements` are the types that it will combine.
+    way, the choice lets neighbours read neighbouring memory. `levels` is the logarithm of its width, and `elements`
+    are the types that it will combine.
 
     Every thread of the workgroup must reach each call of `reduce` and `scan`.
     """
 
-    def __init__(self, frame: Frame, adjacent: bool, elements: Iterable[str]) -> None:
-        self.builder = b = frame.builder
-        self.width, self._levels = frame.launch_word(0), frame.launch_word(1)
-        self._thread, self._count = thread_number(b), b.const(THREADS) // self.width
-        if adjacent:
-            self._number, self.lane, self._stride = self._thread // self.width, self._thread % self.width, b.const(1)
-        else:
-            self._number, self.lane, self._stride = self._thread % self._count, self._thread // self._count, self._count
-        self._leader = self._thread - self.lane * self._stride
+    def __init__(self, frame: Frame, levels: Register, adjacent: bool | Register, elements: Iterable[str]) -> None:
+        self._frame, self.builder, self._levels = frame, frame.builder, levels
+        b = self.builder
+        thread = self._thread = thread_number(b)
+        self.width, self._count = b.op("arith.shli", b.const(1), levels), b.op("arith.shrui", b.const(THREADS), levels)
+        together = b.const(adjacent, "i1") if isinstance(adjacent, bool) else adjacent
+        self._number = b.select(together, thread // self.width, thread % self._count)
+        self.lane = b.select(together, thread % self.width, thread // self._count)
+        self._stride = b.select(together, b.const(1), self._count)
+        self._leader = thread - self.lane * self._stride
         self._shared = {element: shared_memory(b, THREADS, element) for element in sorted(set(elements))}
 
     def for_each(self, sizes: Registers, body: Callable[[list[Register], Register], None]) -> None:
@@ -59,7 +107,7 @@ class Team:
             row = number * self._count + self._number
             body(unravel(row.min(total - 1), sizes), row < total)
 
-        for_each_workgroup(self.builder, total.ceil_div(self._count), task)
+        for_each_workgroup(self._frame, total.ceil_div(self._count), task)
 
     def _publish(self, value: Register) -> Memory:
         memory = self._shared[value.element]

@@ -7,7 +7,7 @@ from typing import Any
 import iree.runtime as rt
 
 from ...compat import iree_runtime
-from ...core.target import Gpu, override, override_variable
+from ...core.target import MAX_BINDINGS, Gpu, override, override_variable
 from ...errors import DeviceUnavailableError, EagerIREEError
 from ..hal import HalDevice, keep_forever
 from . import cuda_info, vulkan_info
@@ -60,7 +60,7 @@ def with_settings(kind: str, gpu: Gpu, settings: str, origin: str) -> Gpu:
             known = [*(cuda_info.ARCHITECTURES if kind == "cuda" else ()), "without=f64+i16+i8"]
             known += [f"{number}=N" for number in _NUMBERS]
             raise EagerIREEError(f"{origin} has the setting {setting!r}: use {', '.join(known)}")
-    return gpu
+    return gpu._replace(max_bindings=min(gpu.max_bindings, MAX_BINDINGS[kind]))
 
 
 def open_gpu(kind: str, index: int) -> GpuDriver:
@@ -76,7 +76,8 @@ def open_gpu(kind: str, index: int) -> GpuDriver:
         gpu = overridden(kind, (cuda_info if kind == "cuda" else vulkan_info).describe(ordinal))
         with activate():
             hal_device = HalDevice(_driver(kind), lambda driver: driver.create_device(record["device_id"]))
-        return GpuDriver(name, record["name"], hal_device, gpu, activate)
+        reachable_bytes = None if kind == "cuda" else vulkan_info.reachable_bytes(ordinal)
+        return GpuDriver(name, record["name"], hal_device, gpu, activate, reachable_bytes)
     except EagerIREEError:
         raise
     except (OSError, RuntimeError, ValueError) as error:

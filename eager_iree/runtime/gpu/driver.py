@@ -3,7 +3,10 @@
 import atexit
 import contextlib
 import ctypes
+import functools
 import os
+import struct
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +15,19 @@ import numpy as np
 import torch
 
 from ...core.device import Launcher
-from ...core.spec import Spec
+from ...core.elements import ELEMENTS
+from ...core.spec import Spec, entry_symbol
 from ...core.target import Gpu, gpu_target
-from ...errors import CompileError, DeviceUnavailableError
+from ...errors import CompileError, DeviceUnavailableError, LateIndexError
 from ..array import BlockArray
-from ..hal import Driver, Grids, HalDevice, keep_forever, scalar_packer
+from ..hal import Driver, Grids, HalDevice, keep_forever
 from ..memory import Block, Pool, fitting
+from .batch import NUMBERS_BYTES, Dispatch, Function
 from .stream import Activate, GpuStream
 
 _DEVICE_MEMORY = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _STAGING_TYPE = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
+_HOST_MEMORY = _STAGING_TYPE, int(rt.BufferUsage.DEFAULT)
 _STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING)
 _STAGING_BYTES = 16 << 20
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
@@ -66,22 +72,43 @@ class _GpuBlock(Block):
         self.unused.append((self.buffer, self.ref, self.mapping))
 
 
-class GpuDriver(Driver):
-    """`activate` makes the device the thread's current one, where the driver has such a notion."""
+@functools.lru_cache(maxsize=4096)
+def _packer(spec: Spec) -> struct.Struct:
+    """Packs a launch's scalars, which its schedule's words follow."""
+    return struct.Struct(f"<{spec.geometry_length}q{''.join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)}")
 
-    def __init__(self, name: str, description: str, hal_device: HalDevice, gpu: Gpu, activate: Activate) -> None:
+
+class GpuDriver(Driver):
+    """`activate` makes the device the thread's current one, where the driver has such a notion.
+
+    If IREE can use only `reachable_bytes` of the card's memory, what does not fit there goes to the host's.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        hal_device: HalDevice,
+        gpu: Gpu,
+        activate: Activate,
+        reachable_bytes: int | None,
+    ) -> None:
         super().__init__()
         self.name, self.description, self.gpu = name, description, gpu
         self.hal_device, self._activate = hal_device, activate
         self.target = gpu_target(name.partition(":")[0], gpu)
         self._unused: list[Any] = keep_forever([])
         self._staging = Pool(self._create_staging)
+        self.reachable_bytes, self._has_spilled = reachable_bytes, False
+        # The largest block that is still worth asking of the card.
+        self._room = gpu.max_buffer_bytes if reachable_bytes is None else reachable_bytes
 
     def start(self, module: bytes) -> None:
         """Comes before any other use. `module` is any module of kernels: each has the barrier that copies need."""
+        numbers = self._allocate(*_DEVICE_MEMORY, NUMBERS_BYTES)
         with self._activate():
             barrier = self.hal_device.function(module, "barrier")
-            self.stream = keep_forever(GpuStream(self.hal, barrier, self._activate, self._staging))
+            self.stream = keep_forever(GpuStream(self.hal, barrier, self._activate, self._staging, numbers))
         # Work that is still running at exit would meet a driver that is being unloaded.
         atexit.register(self.synchronize)
 
@@ -105,11 +132,35 @@ class GpuDriver(Driver):
                 f"IREE device {self.name!r} cannot hold a storage of about {nbytes:,} bytes: "
                 f"its kernels address at most {self.gpu.max_buffer_bytes:,}"
             )
-        try:
+        if self.reachable_bytes is None:
             return self._allocate(*_DEVICE_MEMORY, nbytes)
-        except MemoryError:
-            self.synchronize()  # Pending commands keep freed buffers alive.
-            raise
+        if nbytes <= self._room:
+            try:
+                return self._allocate(*_DEVICE_MEMORY, nbytes)
+            except MemoryError:
+                self._room = nbytes // 2
+        if not self._has_spilled:
+            self._has_spilled = True
+            warnings.warn(
+                f"IREE can use only {self.reachable_bytes >> 20} MiB of the memory of {self.name!r}, "
+                "so other tensors stay in the host's memory, where kernels read them slowly. To use all of it, turn "
+                "on Resizable BAR in the machine's firmware, or with an NVIDIA card use the device 'cuda'.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return self._allocate(*_HOST_MEMORY, nbytes)
+
+    def release_idle_memory(self) -> None:
+        """Pending commands keep freed buffers alive, and IREE keeps the slabs that Vulkan's were cut from."""
+        self.stream.finish()
+        self.pool.trim()
+        self._staging.trim()
+        with self.activate():
+            self._unused.clear()
+            self.hal.allocator.trim()
+
+    def discard(self, handle: object) -> None:
+        self._unused.append(handle)
 
     def _create_staging(self, nbytes: int) -> Block:
         # The host reads uncached memory very slowly, but not every device has the cached kind.
@@ -139,6 +190,16 @@ class GpuDriver(Driver):
             self.stream.finish()
             part[:] = staging.host[: len(part)]
             self._staging.give_back(staging)
+        self.raise_late_error()
+
+    def raise_late_error(self) -> None:
+        report, self.stream.failure = self.stream.failure, None
+        if report is not None:
+            raise LateIndexError(report)
+
+    def check_later(self, flag: BlockArray, report: str) -> None:
+        claim_driver(self.name)
+        self.stream.report_if(flag.block, report)
 
     def copy(self, target: BlockArray, source: BlockArray) -> None:
         claim_driver(self.name)
@@ -150,24 +211,31 @@ class GpuDriver(Driver):
         self.stream.copy(source.block, source.start, target.block, target.start, source.nbytes)
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
-        with self.activate():
-            try:
-                record = self.hal_device.function(module, f"record_{symbol}")
-            except (RuntimeError, ValueError) as error:
-                raise CompileError(f"the driver of {self.name!r} rejected the kernel: {error}", "loading") from error
+        """An array after the spec's storages is a guard's flag: if that is set, the launch does nothing."""
+        packer, count, written = _packer(spec), spec.geometry_length + len(spec.value_dtypes), spec.written
         dispatches = []
-        for words, groups, _ in grids(1):
-            packed = np.frombuffer(scalar_packer(spec).pack(*words), np.uint8)
-            dispatches.append((self.allocator(len(packed), torch.uint8)(), groups))
-            self.upload(dispatches[-1][0], packed)
+        for words, groups, _, entry, scratch_bytes in grids(1):
+            packed = packer.pack(*words[:count]) + struct.pack(f"<{len(words) - count}q", *words[count:])
+            record = self._function(module, f"record_{entry_symbol(symbol, entry)}")
+            dispatches.append(Dispatch(record, packed, groups, written, packer.size, scratch_bytes))
+        scratch_bytes, storages = max(dispatch.scratch_bytes or 0 for dispatch in dispatches), len(spec.bindings)
+        allocate = self.allocator(scratch_bytes, torch.uint8) if scratch_bytes else None
 
         def launch(arrays: Sequence[BlockArray]) -> None:
             claim_driver(self.name)
-            blocks = [array.block for array in arrays]
-            for held, groups in dispatches:
-                self.stream.dispatch(record, [*blocks, held.block], groups)
+            blocks, scratch = [array.block for array in arrays], allocate() if allocate else None
+            guard = blocks.pop() if len(blocks) > storages else None
+            for dispatch in dispatches:
+                self.stream.dispatch(dispatch, blocks, None if scratch is None else scratch.block, guard)
 
         return launch
+
+    def _function(self, module: bytes, name: str) -> Function:
+        with self.activate():
+            try:
+                return self.hal_device.function(module, name)
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise CompileError(f"the driver of {self.name!r} rejected the kernel: {error}", "loading") from error
 
     def synchronize(self) -> None:
         if not _Process.inherited_driver:
