@@ -18,7 +18,7 @@ from ..compiler.worker import Failure
 from ..core import dtypes
 from ..core.device import Device
 from ..core.program import Allocate, Launch
-from ..core.spec import Number, Spec
+from ..core.spec import Number, Spec, entry_symbol
 from ..core.storage import Storage
 from ..core.target import Target
 from ..dispatch.transfer import read_bytes, view_bytes
@@ -27,6 +27,7 @@ from ..errors import EagerIREEError
 from ..kernels import table
 from ..kernels.importer import to_torch_dialect
 from ..runtime import observe
+from ..runtime.gpu.driver import packed_words
 from ..runtime.hal import scalar_packer
 from .comparison import Difference
 from .snapshot import Replay
@@ -139,6 +140,29 @@ def _typed_inputs(trace: _Trace) -> list[torch.Tensor]:
     return [data.view(dtypes.BY_NAME[names.get(number, "ui8")]) for number, data in enumerate(padded)]
 
 
+def _calls(launch: _Issued, symbol: str, target: Target, inputs: list[torch.Tensor]) -> list[str]:
+    """The lines that record a launch. Its scalars and its scratch are added to the `inputs`."""
+
+    def added(data: bytes) -> int:
+        inputs.append(torch.frombuffer(bytearray(data + bytes(-len(data) % 8)), dtype=torch.int64))
+        return len(inputs) - 1
+
+    spec, lines = launch.spec, []
+    grids = table.grids(spec, launch.scalars, target, 1)
+    scratch = [] if grids[0].scratch_bytes is None else [added(bytes(max(8, *(g.scratch_bytes or 0 for g in grids))))]
+    for grid in grids:
+        words = added(packed_words(spec, grid.words) if target.is_gpu else scalar_packer(spec).pack(*grid.words))
+        ranges = [x for part in (words, *scratch) for x in (0, inputs[part].nbytes)] if target.is_gpu else []
+        numbers = {f"%number{words}_{i}": number for i, number in enumerate([*ranges, grid.groups])}
+        buffers = [f"%buffer{number}" for number in (*launch.storages, words, *scratch)]
+        types = ", ".join(["!hal.command_buffer", *["!hal.buffer"] * len(buffers), *["index"] * len(numbers)])
+        arguments = ", ".join(["%commands", *buffers, *numbers])
+        lines += [f"{name} = arith.constant {number} : index" for name, number in numbers.items()]
+        lines.append(f"util.call @record_{entry_symbol(symbol, grid.entry)}({arguments}) : ({types}) -> ()")
+        lines += ["util.call @barrier(%commands) : (!hal.command_buffer) -> ()"] * target.is_gpu
+    return lines
+
+
 def _write_program(
     directory: Path, trace: _Trace, target: Target, result: int, expected: torch.Tensor
 ) -> tuple[str, list[str]]:
@@ -147,14 +171,7 @@ def _write_program(
     labels = {launch.spec: launch.name for launch in trace.launches}
     symbols = {spec: f"kernel{number}" for number, spec in enumerate(labels)}
     for launch in trace.launches:
-        for words, groups, _ in table.grids(launch.spec, launch.scalars, target, 1):
-            buffers = [f"%buffer{number}" for number in (*launch.storages, len(inputs))]
-            calls += [
-                f"%groups{len(inputs)} = arith.constant {groups} : index",
-                f"util.call @record_{symbols[launch.spec]}(%commands, {', '.join(buffers)}, %groups{len(inputs)})"
-                f" : (!hal.command_buffer, {'!hal.buffer, ' * len(buffers)}index) -> ()",
-            ]
-            inputs.append(torch.frombuffer(bytearray(scalar_packer(launch.spec).pack(*words)), dtype=torch.int64))
+        calls += _calls(launch, symbols[launch.spec], target, inputs)
     numbers = range(len(inputs))
     unwrapped = [f"%buffer{i} = hal.buffer_view.buffer<%input{i} : !hal.buffer_view> : !hal.buffer" for i in numbers]
     kernels = [(symbols[spec], spec, label) for spec, label in labels.items()]

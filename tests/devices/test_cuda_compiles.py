@@ -11,16 +11,18 @@ import torch
 import eager_iree
 from eager_iree.backends.resolving import resolve
 from eager_iree.compiler.build import Build
+from eager_iree.core.spec import entry_symbol
 from eager_iree.core.target import Gpu, gpu_target
 from eager_iree.kernels import table
 from eager_iree.runtime.gpu.cuda_info import architecture_for
+from eager_iree.runtime.gpu.discovery import overridden
 
 from .workloads import SMALL_WORKLOADS, minilm
 
 
 def other_types(put):
     x = put(torch.rand(8, 8, dtype=torch.float64))
-    return (x @ x).exp().log().fmod(0.3).round().cumsum(0).half().softmax(0).to(torch.int8)
+    return (x @ x).exp().log().fmod(0.3).round().cumsum(0).half().softmax(0).float().sqrt().to(torch.int8)
 
 
 @pytest.fixture(scope="module")
@@ -42,30 +44,40 @@ def specs():
     return found
 
 
-@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
-def compiled(request, specs):
-    """The architecture, and the PTX that holds each kernel's symbol."""
-    builds = [Build(spec, gpu_target("cuda", Gpu(request.param)), "test", name) for spec, name in specs.items()]
-    return request.param, {b.symbol: re.search(rb"\.version \d[^\0]+", b.module())[0].decode() for b in builds}
+@pytest.fixture(scope="module")
+def compiled(specs):
+    """The architecture, which `EAGER_IREE_CUDA_TARGET` may name, and the PTX that holds each kernel's symbol."""
+    gpu = overridden("cuda", Gpu("sm_90"))
+    builds = [Build(spec, gpu_target("cuda", gpu), "test", name) for spec, name in specs.items()]
+    return gpu.arch, {b.symbol: re.search(rb"\.version \d[^\0]+", b.module())[0].decode() for b in builds}
 
 
 def test_every_kernel_of_the_models_compiles(specs, compiled):
     arch, ptx = compiled
-    assert {spec.kind for spec in specs} >= {"map", "rows", "columns", "matmul"}
+    assert {spec.kind for spec in specs} >= {"map", "rows", "columns", "matmul", "attention", "attention_backward"}
     for symbol, text in ptx.items():
         assert f".entry {symbol}(" in text and f".target {arch}" in text
-        assert ".extern .func" not in text
+        assert not re.search(r"\.extern \.func|\bsqrt\.approx|\b(atom|red)\.", text)
         assert "%ctaid.x" in text.partition(f".entry {symbol}(")[2].partition(".entry")[0]
 
 
+def test_products_load_vectors(specs, compiled):
+    _, ptx = compiled
+    for (symbol, text), spec in zip(ptx.items(), specs, strict=True):
+        if spec.kind == "matmul" and spec.bindings[0].dtype == "f32":
+            tiled = text.partition(f".entry {entry_symbol(symbol, 1)}(")[2].partition(".entry")[0]
+            assert re.search(r"ld\.global\S*\.(v4\.[bf]32|v2\.b64)", tiled)
+
+
 @pytest.mark.skipif(shutil.which("ptxas") is None, reason="ptxas is not installed")
-def test_ptxas_accepts_them(compiled, tmp_path):
+def test_ptxas_accepts_them_and_spills_nothing(compiled, tmp_path):
     arch, ptx = compiled
     for text in set(ptx.values()):
         (tmp_path / "kernels.ptx").write_text(text)
-        command = ["ptxas", f"-arch={arch}", "kernels.ptx", "-o", "kernels.cubin"]
+        command = ["ptxas", f"-arch={arch}", "--verbose", "kernels.ptx", "-o", "kernels.cubin"]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
+        assert set(re.findall(r"(\d+) bytes spill", done.stderr)) == {"0"}, done.stderr
 
 
 def test_a_gpu_gets_the_latest_architecture_that_it_can_run():

@@ -36,6 +36,22 @@ def test_the_host_waits_only_to_read(gpu):
     assert stream.waits == waits + 1
 
 
+def test_barriers_stand_only_between_launches_that_depend_on_each_other(gpu):
+    stream, tensors = open_driver(gpu).stream, wrap([torch.zeros(100) for _ in range(8)], gpu)
+
+    def barriers(targets):
+        eager_iree.synchronize()
+        before = stream.barriers
+        for x in targets:
+            x.add_(1)
+        eager_iree.synchronize()
+        return stream.barriers - before
+
+    # The first barrier follows the upload of the launches' scalars.
+    assert [barriers(tensors), barriers(tensors[:1] * 8), barriers(sorted(tensors * 3, key=id))] == [1, 8, 3]
+    assert [x[0].item() for x in tensors] == [12] + [4] * 7
+
+
 def test_an_upload_does_not_overtake_the_last_use_of_its_block(gpu):
     total = wrap(torch.zeros(20_000), gpu)
     for i in range(1200):

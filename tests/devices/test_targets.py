@@ -87,7 +87,7 @@ def test_vulkan_properties_agree_with_vulkaninfo(vulkan):
 
     assert found.subgroup_size == int(reported("subgroupSize"))
     assert found.shared_bytes == int(reported("maxComputeSharedMemorySize"))
-    assert found.max_bindings == min(int(reported("maxPerStageDescriptorStorageBuffers")), 256)
+    assert found.max_bindings == min(int(reported("maxPerStageDescriptorStorageBuffers")), 32)
     assert ("f64" in found.without) == (reported("shaderFloat64") == "false")
     assert (32 in found.special_floats) == (reported("shaderSignedZeroInfNanPreserveFloat32") == "true")
 

@@ -6,6 +6,7 @@ from torch import nn
 
 import eager_iree
 
+from ..devices import training
 from .support import assert_close, assert_module_matches
 
 
@@ -24,6 +25,14 @@ def test_training_and_saving(gpu, tmp_path):
     torch.save([model.to(gpu).weight, torch.tensor([True] * 3, device=gpu)], tmp_path / "saved")
     weight, flags = torch.load(tmp_path / "saved")
     assert weight.device == gpu and weight.tolist() == expected and flags.tolist() == [True] * 3
+
+
+def test_a_warm_training_step_never_waits(gpu):
+    training.check_a_warm_step_never_waits("vulkan")
+
+
+def test_a_bad_index_raises_at_the_next_read(gpu):
+    training.check_a_bad_index_raises_at_the_next_read("vulkan")
 
 
 def test_the_stream_is_the_cpus(device, gpu):

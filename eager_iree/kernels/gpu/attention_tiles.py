@@ -4,7 +4,7 @@ A workgroup owns a tile's rows, and one slab of the result's features that is as
 scores computed again for each slab, so one kernel with a fixed number of registers serves every size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -119,7 +119,7 @@ class ScoreTiles(Tiles):
         return Point(self.frame, [*batch, place[QUERY], place[KEY], self.b.index(feature)])
 
     def scores(
-        self, batch: Registers, corner: Registers, visible: int, known: dict[int, Sequence[Registers]]
+        self, batch: Registers, corner: Registers, visible: int, known: Mapping[int, Sequence[Registers]]
     ) -> list[list[tuple[Point, Register]]]:
         """The point of each of this thread's scores, which knows the products, and whether its column exists."""
 

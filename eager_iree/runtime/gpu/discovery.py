@@ -20,6 +20,8 @@ _INSTALL = {
 }
 _NUMBERS = ("subgroup_size", "shared_bytes", "max_bindings", "max_buffer_bytes", "loop_limit")
 _OPTIONAL_TYPES = {"f64", "i16", "i8"}
+# How IREE marks a device that it lists, but will not open for want of Vulkan 1.3.
+_TOO_OLD = " [below baseline]"
 
 
 @functools.cache
@@ -30,15 +32,16 @@ def _driver(kind: str) -> rt.HalDriver:
 
 
 def list_gpus(kind: str) -> list[dict[str, Any]]:
-    """IREE's record of each ``vulkan`` or ``cuda`` device. There is at least one."""
+    """IREE's record of each ``vulkan`` or ``cuda`` device that it can open. There is at least one."""
     claim_driver(kind)
     try:
         found = _driver(kind).query_available_devices()
     except (RuntimeError, ValueError) as error:
         raise DeviceUnavailableError(f"the {kind} driver is not available. {_INSTALL[kind]}\n{error}") from None
-    if not found:
-        raise DeviceUnavailableError(f"the {kind} driver found no device. {_INSTALL[kind]}")
-    return found
+    if not (usable := [record for record in found if not record["name"].endswith(_TOO_OLD)]):
+        others = "".join(f"\nToo old: {record['name'].removesuffix(_TOO_OLD)}" for record in found)
+        raise DeviceUnavailableError(f"the {kind} driver found no device. {_INSTALL[kind]}{others}")
+    return usable
 
 
 def overridden(kind: str, gpu: Gpu) -> Gpu:

@@ -16,7 +16,7 @@ import torch
 
 from ...core.device import Launcher
 from ...core.elements import ELEMENTS
-from ...core.spec import Spec, entry_symbol
+from ...core.spec import Number, Spec, entry_symbol
 from ...core.target import Gpu, gpu_target
 from ...errors import CompileError, DeviceUnavailableError, LateIndexError
 from ..array import BlockArray
@@ -76,6 +76,11 @@ class _GpuBlock(Block):
 def _packer(spec: Spec) -> struct.Struct:
     """Packs a launch's scalars, which its schedule's words follow."""
     return struct.Struct(f"<{spec.geometry_length}q{''.join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)}")
+
+
+def packed_words(spec: Spec, words: Sequence[Number]) -> bytes:
+    count = spec.geometry_length + len(spec.value_dtypes)
+    return _packer(spec).pack(*words[:count]) + struct.pack(f"<{len(words) - count}q", *words[count:])
 
 
 class GpuDriver(Driver):
@@ -212,12 +217,10 @@ class GpuDriver(Driver):
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
         """An array after the spec's storages is a guard's flag: if that is set, the launch does nothing."""
-        packer, count, written = _packer(spec), spec.geometry_length + len(spec.value_dtypes), spec.written
-        dispatches = []
+        guard_at, written, dispatches = _packer(spec).size, spec.written, []
         for words, groups, _, entry, scratch_bytes in grids(1):
-            packed = packer.pack(*words[:count]) + struct.pack(f"<{len(words) - count}q", *words[count:])
             record = self._function(module, f"record_{entry_symbol(symbol, entry)}")
-            dispatches.append(Dispatch(record, packed, groups, written, packer.size, scratch_bytes))
+            dispatches.append(Dispatch(record, packed_words(spec, words), groups, written, guard_at, scratch_bytes))
         scratch_bytes, storages = max(dispatch.scratch_bytes or 0 for dispatch in dispatches), len(spec.bindings)
         allocate = self.allocator(scratch_bytes, torch.uint8) if scratch_bytes else None
 
