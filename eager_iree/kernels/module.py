@@ -68,7 +68,7 @@ _EXECUTABLE = """\
 # Without a `dispatch_config`, IREE takes a GPU kernel to have one workgroup, and gives a CPU kernel no local memory.
 _FUNCTION = """\
         func.func @{symbol}() attributes {{translation_info =
-            #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{workgroup}>}} {{
+            #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{workgroup}>{hints}}} {{
 {body}
           return
         }}
@@ -77,6 +77,9 @@ _FUNCTION = """\
           %one = arith.constant 1 : index
           iree_codegen.yield %groups, %one, %one : index, index, index
         }}"""
+
+# Left to itself, ptxas spills a few registers if one more workgroup then fits on a multiprocessor.
+_NO_SPILLS = ", nvvm.minctasm = 1 : i32"
 
 _HOST = """\
   util.func public @record_{symbol}(%commands: !hal.command_buffer, {parameters}, %groups: index)
@@ -112,6 +115,7 @@ class _Function(NamedTuple):
     bindings: int
     body: Builder
     parts: int = 0
+    hints: str = ""
 
 
 def _machine(target: Target, attribute: str) -> Machine:
@@ -154,10 +158,11 @@ def _functions(
             continue
         on_gpu = cast(GpuSchedule, schedule)
         parts = 1 + on_gpu.has_scratch(spec)
+        hints = _NO_SPILLS if target.device == "cuda" and any(node.op == "matmul" for node in spec.nodes) else ""
         for number, emit in enumerate(on_gpu.entries(spec, target.gpu)):
             frame = Frame(spec, formula, machine, f"#layout{len(spec.bindings) + parts}")
             emit(frame)
-            yield _Function(entry_symbol(symbol, number), len(spec.bindings) + parts, frame.builder, parts)
+            yield _Function(entry_symbol(symbol, number), len(spec.bindings) + parts, frame.builder, parts, hints)
     if not machine.is_gpu:
         yield _Function("locate", 1, entry.locate("#layout1", [symbol for symbol, _, _ in kernels]))
 
@@ -187,7 +192,8 @@ def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, a
             bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * function.bindings)
             layouts[layout] = f"{layout} = #hal.pipeline.layout<bindings = [{bindings}]>"
             exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
-            bodies.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, body=function.body.text(" " * 10)))
+            text = function.body.text(" " * 10)
+            bodies.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, hints=function.hints, body=text))
             hosts.append(_host_function(function, number))
         executables.append(_EXECUTABLE.format(number=number, exports="\n".join(exports), functions="\n".join(bodies)))
     return _MODULE.format(

@@ -16,7 +16,7 @@ from ..builder import Register, Registers, bytes_of, dot, product, unravel
 from ..frame import Frame
 from ..point import Point
 from .limits import GpuSchedule, gpu_of
-from .team import Word, for_each_workgroup, read_words
+from .team import Word, for_each_workgroup, read_words, strides_read_again
 from .tiles import QUAD, Operand, Quads, Tile, Tiles, has_quads
 
 
@@ -80,7 +80,8 @@ class ScoreTiles(Tiles):
 
         def task(number: Register) -> None:
             *batch, row, slab = unravel(number, counts)
-            body(batch, row * tile.m, slab * tile.n)
+            with strides_read_again(frame, number):
+                body(batch, row * tile.m, slab * tile.n)
 
         for_each_workgroup(frame, product(counts), task)
 
@@ -140,6 +141,7 @@ class ScoreTiles(Tiles):
         def element(row: Register, column: Register, total: Register) -> None:
             row, feature = corner[0] + row, corner[1] + column
             inside = (row < self.frame.sizes[self.dims[0]]) & (feature < self.features)
-            self.b.branch(inside, lambda: body(self.point(batch, row, self.b.const(0), feature), total))
+            with strides_read_again(self.frame, row):
+                self.b.branch(inside, lambda: body(self.point(batch, row, self.b.const(0), feature), total))
 
         self.for_each(sums, element)

@@ -18,7 +18,7 @@ from ..frame import Frame
 from ..point import Point, widen
 from ..schedule import ceil_div
 from .limits import LEVELS, PLENTY, Dispatch, GpuSchedule, Option, element_steps, team_levels
-from .team import Team, Word, for_each_workgroup, read_words, scratch_memory
+from .team import Team, Word, for_each_workgroup, read_words, scratch_memory, strides_read_again
 from .tiles import QUAD, Operand, Quads, Tile, Tiles, has_quads
 
 _BATCH, _DEPTH = 0, 3
@@ -116,7 +116,7 @@ class GpuMatmul(GpuSchedule):
         side = int(n >= m)
         strides = geometry.accesses[side][1]
         adjacent = abs(strides[last[_DEPTH]]) == 1 and abs(strides[last[1 + side]]) != 1
-        for levels in team_levels(outputs, k, adjacent):
+        for levels in team_levels(outputs, k // QUAD if adjacent else k, adjacent):
             wanted = min(PLENTY // (outputs << levels), k // (tuning.thread_depth << levels))
             words = split(wanted, QUAD << levels)._replace(levels=levels, adjacent=int(adjacent))
             yield option(by_teams(words), words.splits)
@@ -147,7 +147,8 @@ class _Product:
         def tail() -> None:
             result = [found.op for found in frame.formula.instructions].index("matmul")
             coordinates = [c for flat, sizes in zip(place, self.sizes) for c in unravel(flat, sizes)]
-            Point(frame, coordinates, known={result: total}).finish(frame.spec.stores)
+            with strides_read_again(frame, row + column):
+                Point(frame, coordinates, known={result: total}).finish(frame.spec.stores)
 
         def leave() -> None:
             self.b.store(self.scratch, split * self.outputs + (batch * rows + row) * columns + column, total)
@@ -214,6 +215,8 @@ def _by_tiles(frame: Frame, tile: Tile) -> None:
             place = batch, corner[0] + row, corner[1] + column
             b.branch((place[1] < lines[0]) & (place[2] < lines[1]), lambda: p.finish(split, place, total))
 
-        tiles.for_each(tiles.multiply(operand(0), operand(1), *p.depths(split), tiles.zeros), finish)
+        with strides_read_again(frame, number):
+            sums = tiles.multiply(operand(0), operand(1), *p.depths(split), tiles.zeros)
+        tiles.for_each(sums, finish)
 
     for_each_workgroup(frame, product(counts), one_tile)

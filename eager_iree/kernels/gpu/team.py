@@ -4,7 +4,8 @@ The launch chooses the width, a power of two. Teams talk through workgroup memor
 operation, so a kernel is right whatever subgroup size the driver picks.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ...core.target import THREADS
@@ -64,6 +65,18 @@ def for_each_workgroup(frame: Frame, count: Register, body: Callable[[Register],
     b = frame.builder
     first, step = (b.define(f"hal.interface.workgroup.{name}[0] : index", "index") for name in ("id", "count"))
     b.loop(first, b.select(frame.launch_word(0).eq(0), count, 0), step, body)
+
+
+@contextlib.contextmanager
+def strides_read_again(frame: Frame, anchor: Register) -> Iterator[None]:
+    """Within this, offsets and strides are loaded anew, and no sooner than the index `anchor` is known. Those of the
+    kernel's start would fill registers through all its loops."""
+    # The flag is 0 here, which the compilers cannot know.
+    b, before, zero = frame.builder, frame.accesses, frame.launch_word(0) * anchor
+    words = [b.index(b.load(frame.words, zero + i)) for i in range(frame.spec.geometry_length)]
+    frame.accesses = frame.spec.geometry(words).accesses  # type: ignore[assignment]
+    yield
+    frame.accesses = before
 
 
 def for_each_thread(frame: Frame, count: Register, body: Callable[[Register], None]) -> None:
