@@ -131,9 +131,10 @@ def run_frame_uncompiled() -> object:
     """What `COMPILE_FRAME` returns so that this one call runs as Python. It counts as compiled for `fullgraph`."""
     from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-    count = torch._C._dynamo.eval_frame.set_fullgraph_compiled_frame_count
-    before = count(-1)
-    count(before + 1 if before >= 0 else before)
+    # PyTorch 2.11 keeps no such count.
+    if count := getattr(torch._C._dynamo.eval_frame, "set_fullgraph_compiled_frame_count", None):
+        before = count(-1)
+        count(before + 1 if before >= 0 else before)
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     return ConvertFrameReturn(frame_exec_strategy=strategy, apply_to_code=False)
 

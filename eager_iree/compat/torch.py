@@ -4,6 +4,7 @@ The exceptions are the imports of tracers in `tools/whole`, which take seconds a
 """
 
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -276,9 +277,20 @@ without_any_functions = torch._C.DisableTorchFunction
 
 def swap_memory(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
     """PyTorch swaps only storages of one size, or with an empty one."""
+    if not hasattr(first, "_swap_data_ptr_"):
+        return _swap_fields(first, second)
     spare = torch.UntypedStorage(0)
     for a, b in ((first, spare), (first, second), (second, spare)):
         a._swap_data_ptr_(b)  # type: ignore[attr-defined]
+
+
+def _swap_fields(first: torch.UntypedStorage, second: torch.UntypedStorage) -> None:
+    """For the releases before `_swap_data_ptr_`, whose `c10::StorageImpl` has the fields that it swaps side by side,
+    after a vtable and a reference count: the pointer (four words), the size, the flags and the allocator."""
+    a, b = ((ctypes.c_uint64 * 7).from_address(storage._cdata + 16) for storage in (first, second))
+    if (a[4], b[4]) != (first.nbytes(), second.nbytes()):
+        raise RuntimeError(f"eager_iree does not know how torch {torch.__version__} lays out a storage")
+    a[:], b[:] = b[:], a[:]
 
 
 def is_tracing_ops() -> bool:

@@ -1,11 +1,13 @@
 """Importing and installing the package."""
 
+import importlib.metadata
 import inspect
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
@@ -101,3 +103,34 @@ def test_installed_elsewhere_it_runs_the_main_job(origin, tmp_path):
     output = run(sys.executable, "-c", job, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site), "CXX": "false"})
     assert output.startswith(str(site))
     assert float(re.search(r"Largest difference from PyTorch: (\S+)", output)[1]) < 1e-5
+
+
+def test_the_version_is_the_distributions():
+    assert eager_iree.__version__ == importlib.metadata.version("eager_iree")
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "advice"),
+    [("win32", "AMD64", "WSL 2"), ("darwin", "arm64", "container"), ("linux", "ppc64le", "linux on ppc64le")],
+)
+def test_an_unsupported_platform_is_told_so_before_anything_is_imported(system, machine, advice):
+    source = f"""
+        import platform, sys
+        sys.platform, platform.machine, sys.modules["torch"] = {system!r}, lambda: {machine!r}, None
+        import eager_iree
+    """
+    assert re.search(f"ImportError: eager_iree runs on Linux.*{advice}", run_python(source, check=False).stderr)
+
+
+def test_the_sdist_has_every_file(tmp_path):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is no clone")
+    tracked = {name for name in run("git", "ls-files", cwd=ROOT).splitlines() if (ROOT / name).exists()}
+    for name in tracked:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    (tmp_path / "eager_iree" / "native" / "core.so").touch()
+    run(sys.executable, "-c", "from setuptools import build_meta; build_meta.build_sdist('dist')", cwd=tmp_path)
+    with tarfile.open(tmp_path / "dist" / f"eager_iree-{eager_iree.__version__}.tar.gz") as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    assert tracked - held == set() and not any(name.endswith(".so") for name in held)
