@@ -290,7 +290,7 @@ def _swap_fields(first: torch.UntypedStorage, second: torch.UntypedStorage) -> N
     a, b = ((ctypes.c_uint64 * 7).from_address(storage._cdata + 16) for storage in (first, second))
     if (a[4], b[4]) != (first.nbytes(), second.nbytes()):
         raise RuntimeError(f"eager_iree does not know how torch {torch.__version__} lays out a storage")
-    a[:], b[:] = b[:], a[:]
+    a[:], b[:] = list(b), list(a)
 
 
 def is_tracing_ops() -> bool:

@@ -76,4 +76,6 @@ def test_a_small_portable_device_after_one_that_is_too_old(card, tmp_path):
     """
     twin = shutil.copy(card["VK_ICD_FILENAMES"], tmp_path)
     drivers = f"{card['VK_ICD_FILENAMES']}:{twin}"
-    run_python(source, env=card | {"STAND_IN_CARD": "portable", "STAND_IN_MEMORY_MIB": 400, "VK_ICD_FILENAMES": drivers})
+    run_python(
+        source, env=card | {"STAND_IN_CARD": "portable", "STAND_IN_MEMORY_MIB": 400, "VK_ICD_FILENAMES": drivers}
+    )
