@@ -79,7 +79,8 @@ _FUNCTION = """\
         }}"""
 
 # Left to itself, ptxas spills a few registers if one more workgroup then fits on a multiprocessor.
-_NO_SPILLS = ", nvvm.minctasm = 1 : i32"
+# IREE drops the attribute of the same name, but passes this one on.
+_NO_SPILLS = ', passthrough = [["nvvm.minctasm", "1"]]'
 
 _HOST = """\
   util.func public @record_{symbol}(%commands: !hal.command_buffer, {parameters}, %groups: index)
@@ -158,7 +159,7 @@ def _functions(
             continue
         on_gpu = cast(GpuSchedule, schedule)
         parts = 1 + on_gpu.has_scratch(spec)
-        hints = _NO_SPILLS if target.device == "cuda" and any(node.op == "matmul" for node in spec.nodes) else ""
+        hints = _NO_SPILLS if target.device == "cuda" and spec.kind != "map" else ""
         for number, emit in enumerate(on_gpu.entries(spec, target.gpu)):
             frame = Frame(spec, formula, machine, f"#layout{len(spec.bindings) + parts}")
             emit(frame)

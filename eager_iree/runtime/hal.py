@@ -104,9 +104,13 @@ class Driver(abc.ABC):
         except MemoryError:
             self.release_idle_memory()
         try:
-            return self.create_block(nbytes)
+            return self.create_block_again(nbytes)
         except MemoryError:
             raise self.out_of_memory(nbytes) from None
+
+    def create_block_again(self, nbytes: int) -> Block:
+        """The last try, once idle memory has been released."""
+        return self.create_block(nbytes)
 
     def release_idle_memory(self) -> None:
         self.pool.trim()

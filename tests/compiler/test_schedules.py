@@ -28,12 +28,12 @@ def spec_of(kind, ranks, *nodes):
     return Spec(kind, ranks, bindings, (Access("unit", False),) * 3, loads + nodes, (Store(2, len(nodes) + 1, 2),))
 
 
-def test_the_cpu_runs_every_kind_and_a_gpu_refuses_attention():
+def test_the_cpu_runs_every_kind_and_a_gpu_refuses_its_own():
     assert table.kinds(cpu_target()) == set(get_args(Kind))
-    cpu_only = {"attention", "attention_backward", "windows", "stencil", "quantized", "routine"}
-    assert table.kinds(CUDA) == table.kinds(None) == set(get_args(Kind)) - cpu_only
-    with pytest.raises(eager_iree.CompileError, match="cuda has no attention kernel"):
-        table.check(spec_of("attention", (3, 1, 1, 1)), CUDA)
+    assert table.kinds(CUDA) == set(get_args(Kind)) - {"windows", "stencil", "quantized", "routine"}
+    assert table.kinds(None) == table.kinds(CUDA) - {"attention", "attention_backward"}
+    with pytest.raises(eager_iree.CompileError, match="cuda has no stencil kernel"):
+        table.check(spec_of("stencil", (1, 3, 4)), CUDA)
 
 
 def test_tiles_follow_the_tuning():

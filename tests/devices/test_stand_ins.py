@@ -56,26 +56,38 @@ def test_a_card_without_resizable_bar(card):
     run_python(source, env=card)
 
 
-def test_a_small_portable_device_after_one_that_is_too_old(card, tmp_path):
+def test_a_portable_device_after_one_that_is_too_old(card, tmp_path):
     source = """
-        import pytest, torch, eager_iree
+        import torch
         from eager_iree import unwrap, wrap
         from eager_iree.runtime.gpu.discovery import list_gpus
 
         assert [record["device_id"] for record in list_gpus("vulkan")] == [2]
-        one, kept = wrap(torch.ones(1), "vulkan"), []
-        with pytest.raises(torch.OutOfMemoryError):
-            while True:
-                kept.append(one.expand(1 << 20).clone())
-                eager_iree.synchronize()
-        assert len(kept) > 60
-        # A large tensor needs the slabs that the small ones were cut from.
-        kept.clear()
-        large = one.new_empty(40 << 20)
-        assert unwrap(large[-1:].copy_(one) + 1).item() == 2
+        assert unwrap(-wrap(torch.ones(1), "vulkan")).item() == -1
     """
     twin = shutil.copy(card["VK_ICD_FILENAMES"], tmp_path)
     drivers = f"{card['VK_ICD_FILENAMES']}:{twin}"
-    run_python(
-        source, env=card | {"STAND_IN_CARD": "portable", "STAND_IN_MEMORY_MIB": 400, "VK_ICD_FILENAMES": drivers}
-    )
+    run_python(source, env=card | {"STAND_IN_CARD": "portable", "VK_ICD_FILENAMES": drivers})
+
+
+def test_a_large_tensor_fits_after_small_ones_have_filled_the_card(card):
+    source = """
+        import pytest, torch, eager_iree
+        from eager_iree import unwrap, wrap
+
+        one, kept = wrap(torch.ones(1), "vulkan"), []
+
+        def fill(count):
+            with pytest.raises(torch.OutOfMemoryError):
+                for _ in range(200):
+                    kept.append(one.expand(count).clone())
+                    eager_iree.synchronize()
+
+        with pytest.warns(RuntimeWarning, match="smaller tensors once used") as said:
+            fill(1 << 20)
+            assert 60 < len(kept) <= 100
+            kept.clear()
+            fill(40 << 20)
+        assert len(said) == 1 and [unwrap(x[-1] + 1).item() for x in kept] == [2, 2]
+    """
+    run_python(source, env=card | {"STAND_IN_CARD": "resizable-bar", "STAND_IN_MEMORY_MIB": 400})

@@ -191,7 +191,9 @@ def _quotient(x: Register, y: Register) -> Register:
 
 def _square_root(x: Register) -> Register:
     estimate = x.cast("math.sqrt", x.element)
-    return _corrected(estimate, _div(_remaining(x, estimate, estimate), _add(estimate, estimate)), x)
+    step = _div(_remaining(x, estimate, estimate), _add(estimate, estimate))
+    # Newton's step lands just above the root, which matters when it lands halfway between two numbers.
+    return _corrected(estimate, _sub(step, _mul(_abs(step), 2.0 ** (1 - _FORMATS[x.element][1]))), x)
 
 
 def replace(op: str, element: str, operands: Sequence[Register], machine: Machine) -> Register | None:

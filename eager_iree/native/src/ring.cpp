@@ -56,10 +56,11 @@ class FloatMode {
     constexpr unsigned kBits = _MM_FLUSH_ZERO_MASK | _MM_DENORMALS_ZERO_MASK;
     _mm_setcsr((_mm_getcsr() & ~kBits) | (flush ? kBits : 0));
 #elif defined(__aarch64__)
-    constexpr unsigned kFlushToZero = 1 << 24;
+    // IREE's threads also flush float16, which PyTorch never asks for.
+    constexpr unsigned kFlushToZero = 1 << 24, kFlushHalves = 1 << 19;
     std::fenv_t environment;
     std::fegetenv(&environment);
-    environment.__fpcr = (environment.__fpcr & ~kFlushToZero) | (flush ? kFlushToZero : 0);
+    environment.__fpcr = (environment.__fpcr & ~(kFlushToZero | kFlushHalves)) | (flush ? kFlushToZero : 0);
     std::fesetenv(&environment);
 #endif
   }

@@ -30,6 +30,7 @@ _STAGING_TYPE = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _HOST_MEMORY = _STAGING_TYPE, int(rt.BufferUsage.DEFAULT)
 _STAGING_USAGE = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING)
 _STAGING_BYTES = 16 << 20
+_SLAB_BYTES = 64 << 20
 _OUT_OF_MEMORY = ("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
 
 
@@ -144,25 +145,38 @@ class GpuDriver(Driver):
                 return self._allocate(*_DEVICE_MEMORY, nbytes)
             except MemoryError:
                 self._room = nbytes // 2
+        return self._spill(
+            nbytes,
+            f"IREE can use only {self.reachable_bytes >> 20} MiB of the memory of {self.name!r}",
+            "turn on Resizable BAR in the machine's firmware, or with an NVIDIA card use the device 'cuda'",
+        )
+
+    def create_block_again(self, nbytes: int) -> Block:
+        """IREE cuts Vulkan's smaller buffers from slabs, and keeps those for good. The host makes up for idle ones."""
+        try:
+            return self.create_block(nbytes)
+        except MemoryError:
+            counts = self.hal.allocator.statistics
+            kept = counts["device_bytes_allocated"] - counts["device_bytes_freed"] - self.pool.used
+            if self.target.device != "vulkan" or not _SLAB_BYTES < nbytes <= kept:
+                raise
+        cause = f"IREE keeps {kept >> 20} MiB of the memory of {self.name!r} that smaller tensors once used"
+        return self._spill(nbytes, cause, "make the largest tensors first")
+
+    def _spill(self, nbytes: int, cause: str, cure: str) -> Block:
+        block = self._allocate(*_HOST_MEMORY, nbytes)
         if not self._has_spilled:
             self._has_spilled = True
-            warnings.warn(
-                f"IREE can use only {self.reachable_bytes >> 20} MiB of the memory of {self.name!r}, "
-                "so other tensors stay in the host's memory, where kernels read them slowly. To use all of it, turn "
-                "on Resizable BAR in the machine's firmware, or with an NVIDIA card use the device 'cuda'.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return self._allocate(*_HOST_MEMORY, nbytes)
+            outcome = "so some tensors stay in the host's memory, where kernels read them slowly"
+            warnings.warn(f"{cause}, {outcome}. To avoid that, {cure}.", RuntimeWarning, stacklevel=1)
+        return block
 
     def release_idle_memory(self) -> None:
-        """Pending commands keep freed buffers alive, and IREE keeps the slabs that Vulkan's were cut from."""
-        self.stream.finish()
+        self.stream.finish()  # Pending commands keep freed buffers alive.
         self.pool.trim()
         self._staging.trim()
         with self.activate():
             self._unused.clear()
-            self.hal.allocator.trim()
 
     def discard(self, handle: object) -> None:
         self._unused.append(handle)
