@@ -5,7 +5,7 @@ keys. So every gradient has one writer, which adds in a fixed order.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...core.spec import Geometry, Kind, Spec, Store
 from ...core.target import Gpu
@@ -75,7 +75,7 @@ class _Gradients:
         return self.frame.formula.results[store.value]
 
     def _values(
-        self, wanted: Sequence[int], batch: Registers, corner: Registers, sums: Sequence[dict[int, Register]]
+        self, wanted: Sequence[int], batch: Registers, corner: Registers, sums: Iterable[dict[int, Register]]
     ) -> list[list[list[Register]]]:
         """This thread's part of a tile of each instruction, with zeros in the columns past the end.
 
@@ -150,10 +150,11 @@ class _Gradients:
             batch = [*heads, number]
 
             def block(query: Register, *sums: Register) -> Registers:
-                slots = [self._slot(batch, query + column) for column in tiles.own_columns()]
-                known = [
+                # These are read only after the products, which need the registers.
+                slots = (self._slot(batch, query + column) for column in tiles.own_columns())
+                known = (
                     {parts.mass: b.load(self.scratch, at), parts.centre: b.load(self.scratch, at + 1)} for at in slots
-                ]
+                )
                 values = self._values([parts.weight, parts.score_grad], batch, (first, query), known)
                 place, results = (query, tiles.queries, feature), []
                 for store, left, part in zip(stores, values, (sums[:count], sums[count:])):

@@ -101,7 +101,8 @@ class ScoreTiles(Tiles):
             node, start, stride = self._matrix(number, dim - QUERY, batch, dim)
             return Operand(node, start, stride.__mul__, lambda k: k, first, self.frame.sizes[dim], self._has_quads)
 
-        left, right = map(side, self.dims, corner)
+        with strides_read_again(self.frame, corner[1]):
+            left, right = map(side, self.dims, corner)
         return self.by_row(self.multiply(left, right, self.b.const(0), self.features, self.zeros))
 
     def mix(
@@ -109,7 +110,9 @@ class ScoreTiles(Tiles):
     ) -> list[Register]:
         """Adds the product `number`, of a tile of `values` and a slab, to `sums`. `place` has the tile's first column,
         the column at which the values are zero from then on, and the slab's first feature."""
-        (first, stop, feature), (node, start, stride) = place, self._matrix(number, 1, batch, self.dims[1])
+        first, stop, feature = place
+        with strides_read_again(self.frame, first):
+            node, start, stride = self._matrix(number, 1, batch, self.dims[1])
         self.hold(self.held, values)
         right = Operand(node, start, lambda i: i, stride.__mul__, feature, self.features, None, self._has_quads)
         return self.multiply(self.held, right, first, stop.min(first + self.tile.n), sums)
