@@ -37,6 +37,7 @@ _CONTIGUOUS_ONLY = """
     _masked_softmax _weight_norm_interface _weight_norm_interface_backward nll_loss2d_backward _pdist_forward
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
     mkldnn_rnn_layer_backward _fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_
+    _weight_int8pack_mm _weight_int4pack_mm_for_cpu
     fractional_max_pool2d_backward fractional_max_pool3d_backward adaptive_max_pool3d_backward
 """.split()
 
@@ -85,6 +86,10 @@ def parameters(make: Callable[..., Tensor] = f) -> list[Tensor]:
 def _out(dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
     """A factory reaches the device through `out=`."""
     return {"out": torch.empty(0, dtype=dtype)}
+
+
+def _bytes(*shape: int) -> Tensor:
+    return (ints(255, *shape) - 127).to(torch.int8)
 
 
 def _statistics() -> tuple:
@@ -337,6 +342,11 @@ TABLE: dict[str, Callable[[], tuple]] = {
     "addmm": lambda: (f(768), f(256, 768), f(768, 768)),
     "bmm _grouped_mm": lambda: (f(24, 128, 64), f(24, 64, 128)),
     "baddbmm addbmm": lambda: (f(128, 128), f(24, 128, 64), f(24, 64, 128)),
+    "_int_mm": lambda: (_bytes(256, 768), _bytes(768, 768)),
+    "_weight_int8pack_mm": lambda: (f(16, 768), _bytes(768, 768), unit(768)),
+    "_weight_int4pack_mm_for_cpu": lambda: (
+        f(16, 768), aten._convert_weight_to_int4pack_for_cpu(ints(16, 768, 768).int(), 1), 64, unit(12, 768, 2),
+    ),
     "addr": lambda: (f(768, 768), f(768), f(768)),
     "linalg_cross": lambda: (f(65536, 3), f(65536, 3)),
     "convolution": lambda: (f(*IMAGE), f(32, 32, 3, 3), f(32), _ONES, _ONES, _ONES, False, _ZEROS, 1),
