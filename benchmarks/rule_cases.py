@@ -28,6 +28,7 @@ UNTIMED = {
     "empty empty_like new_empty empty_strided new_empty_strided empty_permuted": "it only allocates",
     "conj_physical": "of a real tensor, PyTorch returns the operand",
     "_amp_update_scale_": "it updates one number",
+    "_convert_weight_to_int4pack_for_cpu": "it runs once, as a model is quantised",
     "_nested_tensor_from_mask": "its result only stands for a nested tensor, within an encoder",
 }
 
@@ -378,6 +379,7 @@ def _spatial(rank: int) -> dict[str, Callable[[], tuple]]:
         table |= {
             "max_pool#_with_indices avg_pool#": lambda: (f(*shape), [3] * rank, [2] * rank, [1] * rank),
             "adaptive_max_pool# _adaptive_avg_pool#": lambda: (f(*shape), [7] * rank),
+            "adaptive_max_pool# _adaptive_avg_pool#: uneven": lambda: (f(*shape), [5] * rank),
             "adaptive_avg_pool#.out": lambda: (f(*shape), [7] * rank, _out()),
             "fractional_max_pool#": lambda: (f(*shape), [2] * rank, [12] * rank, unit(*shape[:2], rank)),
             "max_unpool#": lambda: _unpooled(rank),
@@ -514,6 +516,8 @@ def unreached(timed: set[Op]) -> list[str]:
     """The rules that none of these ops takes, and that `UNTIMED` does not explain."""
     explained = " ".join(UNTIMED).split()
     keys = [key for key in registry.registered() if _label(key).partition(".")[0] not in explained]
+    # Our own ops are parts of the rules for ATen's.
+    keys = [key for key in keys if str(key).startswith("aten.")]
     return [_label(key) for key in keys if not any(_serves(key, op) for op in timed)]
 
 

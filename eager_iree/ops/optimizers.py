@@ -3,7 +3,6 @@
 Each parameter's step is one op of our own, and one launch. PyTorch's ops would have the learning rate in a plan's key.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import torch as internals
 from ..core import dtypes
-from .registry import Unsupported, aten, composite, rule
+from ..graph.expr import Expr, where
+from .registry import Unsupported, aten, composite, natively, rule
 
 # The methods take tensors or expressions, and None for a state or a number that is not in use. They give the new
 # parameter and states. Numbers may be run-time arguments, so no arithmetic is done between two of them.
@@ -63,9 +62,20 @@ def _step(name: str, maximize: bool, scale: Any, decay: Any, grad: Any, *operand
             target.assign(value.to(target.dtype))
 
 
+def _unscale_tensors(grad: Tensor, found_inf: Tensor, inverse_scale: Tensor) -> None:
+    found_inf.masked_fill_((grad - grad).isnan().any(), 1)
+    grad.mul_(inverse_scale)
+
+
+def _unscale(grad: Expr, found_inf: Expr, inverse_scale: Expr) -> None:
+    wide = grad.widen()
+    found_inf.assign(where((wide - wide).sum().realize().reshape().isnan(), 1, found_inf))
+    grad.assign((wide * inverse_scale.to(wide.dtype)).to(grad.dtype))
+
+
 @functools.cache
 def define_steps() -> torch.library.Library:
-    """Defines the ops that step one parameter, once."""
+    """Defines the ops that step one parameter or unscale one gradient, once."""
     library = torch.library.Library("eager_iree", "FRAGMENT")
     for name, (_, states, numbers) in _METHODS.items():
         arguments = ["bool maximize, Tensor? scale, Scalar? decay, Tensor(g!) grad, Tensor(p!) param"]
@@ -75,6 +85,9 @@ def define_steps() -> torch.library.Library:
         op, step = getattr(torch.ops.eager_iree, f"{name}_step").default, functools.partial(_step, name)
         library.impl(op, step, "CPU")
         rule(op, dynamic=True, any_size=True, definition=step)(step)
+    library.define("unscale(Tensor(g!) grad, Tensor(f!) found_inf, Tensor inverse_scale) -> ()")
+    library.impl(op := torch.ops.eager_iree.unscale.default, _unscale_tensors, "CPU")
+    rule(op, any_size=True, definition=_unscale_tensors)(_unscale)
     return library
 
 
@@ -98,8 +111,7 @@ def _step_all(
     scale = None if scale is None else scale.reshape(())
     unused: Sequence[Any] = [None] * len(params)
     rows = list(zip(grads, params, *(group or unused for group in states)))
-    # Without the composite's mode, the native core repeats these calls. Plain tensors need it to reach the device.
-    with internals.unobserved() if all(map(internals.has_own_dispatch, params)) else contextlib.nullcontext():
+    with natively(*params):
         if not all(_are_alike(*row) for row in rows):
             raise Unsupported("a parameter is not of floats, or its gradient or state is unlike it")
         for row, own in list(zip(rows, numbers)):
@@ -175,9 +187,12 @@ def adagrad(
 def unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
     if any(x.numel() != 1 or x.dtype is not torch.float32 for x in (found_inf, inverse_scale)):
         raise Unsupported("its flag and its scale are not single float32 numbers")
-    for grad in grads:
-        found_inf.masked_fill_((grad - grad).isnan().any(), 1)
-        grad.mul_(inverse_scale.reshape(()))
+    if not all(grad.is_floating_point() for grad in grads):
+        raise Unsupported("a gradient is not of floats")
+    with natively(*grads, found_inf):
+        flag, factor = found_inf.view(()), inverse_scale.view(())
+        for grad in filter(Tensor.numel, grads):
+            torch.ops.eager_iree.unscale.default(grad, flag, factor)
 
 
 @composite(aten._amp_update_scale_.default, data_dependent=True)

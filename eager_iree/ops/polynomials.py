@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .registry import Unsupported, aten, composite
+from .registry import Unsupported, aten, composite, natively
 
 _MAX_DEGREE = 1024
 
@@ -38,8 +38,14 @@ def _evaluate(name: str, shifted: bool, x: Any, n: Any) -> Tensor:
     dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
     x, n = (v.to(dtype) if isinstance(v, Tensor) else torch.full((), v, dtype=dtype) for v in (x, n))
     x = x + x - 1 if shifted else x
+    with natively(x, n):
+        return _recur(name, x, n)
+
+
+def _recur(name: str, x: Tensor, n: Tensor) -> Tensor:
+    dtype = x.dtype
     # PyTorch converts the degree to int64, where those that do not fit become negative.
-    n = torch.where(n.abs() < 2.0**63, n.trunc(), -1.0)
+    n = n.trunc().masked_fill(~(n.abs() < 2.0**63), -1)
     limit = (128 if dtype is torch.float32 else 512) if name.startswith("hermite") else math.inf
     highest = int(min(n.max().item(), limit)) if n.numel() else 0
     if highest > _MAX_DEGREE:

@@ -40,10 +40,10 @@ def _best_of(patches: Expr, places: Sequence[Expr], sizes: st.Shape) -> tuple[Ex
 
 
 def max_pool_backward(rank: int, grad: Expr, x: Expr, *settings: Any) -> Expr:
-    planes, area = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
-    grad, indices = grad.widen().reshape(planes, -1), settings[-1].reshape(planes, -1)
-    inside = (indices >= 0) & (indices < area)
-    return summed_at((planes, area), [grid(grad.shape)[0], indices], grad, [1], inside)
+    planes, area = (math.prod(x.shape[: -rank - 1]), x.shape[-rank - 1]), math.prod(x.shape[-rank:])
+    grad, indices = grad.widen().reshape(*planes, -1), settings[-1].reshape(*planes, -1)
+    inside, order = (indices >= 0) & (indices < area), (0, 2, 1) if x.memory_order()[-1] == x.ndim - rank - 1 else None
+    return summed_at((*planes, area), [*grid(grad.shape)[:2], indices], grad, [2], inside, order)
 
 
 def _best_at(x: Expr, places: Sequence[Expr]) -> tuple[Expr, Expr]:
@@ -59,7 +59,15 @@ def _adaptive_bounds(size: int, count: int, window: Expr) -> tuple[Expr, Expr, i
     return window * size // count, (window * size + (size + count - 1)) // count, longest
 
 
+def _even_windows(rank: int, x: Expr) -> list[int] | None:
+    """The size of an adaptive pool's windows, if they tile its input."""
+    pairs = list(zip(x.shape[-rank:], result().shape[-rank:]))
+    return None if any(size % count for size, count in pairs) else [size // count for size, count in pairs]
+
+
 def adaptive_max_pool(rank: int, x: Expr, _: Any) -> Any:
+    if kernel := _even_windows(rank, x):
+        return max_pool(rank, x, kernel, kernel, [0], [1], False)
     places = []
     for i, (size, count) in enumerate(zip(x.shape[-rank:], result().shape[-rank:])):
         start, end, longest = _adaptive_bounds(size, count, arange(count, i, 2 * rank))
@@ -129,7 +137,8 @@ def average_pool_backward(
 ) -> Expr:
     geometry = [per_dimension(v, rank) for v in (kernel, stride or kernel, padding)]
     sizes = _window_sizes(x.shape[-rank:], grad.shape[-rank:], geometry, *divisor)
-    grad = grad / sizes if grad.is_float else grad.quotient(sizes)
+    layout = st.dense(grad.shape, grad.memory_order())
+    grad = (grad / sizes if grad.is_float else grad.quotient(sizes)).realize(layout)
     for dim, width, step, margin in zip(range(x.ndim - rank, x.ndim), *geometry):
         tap, window = grid((width, grad.shape[dim]))
         place = window * step + tap - margin
@@ -145,8 +154,7 @@ def _adaptive_taps(size: int, count: int, dtype: torch.dtype) -> Taps:
 
 def adaptive_average_pool(rank: int, x: Expr, _: Any, out: Any = None) -> Expr:
     sizes, counts = x.shape[-rank:], result().shape[-rank:]
-    if not any(size % count for size, count in zip(sizes, counts)):
-        kernel = [size // count for size, count in zip(sizes, counts)]
+    if kernel := _even_windows(rank, x):
         return windows(x, counts, kernel, kernel, [0] * rank, [1] * rank).mean(range(x.ndim, x.ndim + rank))
     for dim, size, count in zip(range(x.ndim - rank, x.ndim), sizes, counts):
         x = gather_along(x, dim, _adaptive_taps(size, count, dtypes.widened(x.dtype)))
@@ -156,6 +164,12 @@ def adaptive_average_pool(rank: int, x: Expr, _: Any, out: Any = None) -> Expr:
 def adaptive_average_pool_backward(rank: int, grad: Expr, x: Expr) -> Expr:
     if not grad.numel():
         return full(x.shape, 0, x.dtype)
+    pairs = list(zip(x.shape[-rank:], grad.shape[-rank:]))
+    if not any(size % count for size, count in pairs):
+        batch = grad.shape[:-rank]
+        share = grad.widen() / math.prod(size // count for size, count in pairs)
+        share = share.reshape(*batch, *(n for _, count in pairs for n in (count, 1)))
+        return share.expand((*batch, *(n for size, count in pairs for n in (count, size // count))))
     for dim in range(x.ndim - rank, x.ndim):
         taps = _adaptive_taps(x.shape[dim], grad.shape[dim], dtypes.widened(x.dtype))
         grad = spread_along(grad, dim, taps, x.shape[dim])

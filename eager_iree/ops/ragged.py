@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..compat import torch as internals
-from .registry import Unsupported, aten, composite
+from .registry import Unsupported, aten, composite, natively
 
 _KEY_PADDING = 1
 
@@ -67,7 +67,8 @@ def _is_batch_with_mask(x: torch.Tensor, mask: torch.Tensor, *_: Any) -> bool:
 
 @composite(aten._nested_tensor_from_mask_left_aligned.default, data_dependent=True, when=_is_batch_with_mask)
 def is_left_aligned(x: torch.Tensor, mask: torch.Tensor) -> bool:
-    return bool((mask[:, 1:] <= mask[:, :-1]).all())
+    with natively(mask):
+        return bool((mask[:, 1:] <= mask[:, :-1]).all())
 
 
 @composite(aten._nested_tensor_from_mask.default, data_dependent=True, when=_is_batch_with_mask)

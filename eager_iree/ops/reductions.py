@@ -89,6 +89,12 @@ def vector_norm(x: Expr, order: float, dim: Dims, keepdim: bool, dtype: Any = No
     return power(power(size, lift(order, size.dtype)).sum(dim), lift(1 / order, size.dtype))
 
 
+@rule(aten.linalg__powsum, any_size=True)
+def sum_of_powers(x: Expr, order: float, dim: Dims, keepdim: bool, dtype: Any = None) -> Expr:
+    size = _accumulated(x).abs()
+    return (size if order == 1 else size * size if order == 2 else power(size, lift(order, size.dtype))).sum(dim)
+
+
 def _scanned(x: Expr, kind: str, dim: int) -> Expr:
     x = _accumulated(x)
     return (x.to(torch.float64) if result().dtype is torch.float32 else x).scan(kind, dim)

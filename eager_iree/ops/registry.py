@@ -5,6 +5,7 @@ gets the op's arguments with defaults filled in, less those that only place or l
 Calls that PyTorch rejects never reach it.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -118,6 +119,12 @@ def rule(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
 def composite(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
     """Registers a function of tensors. Each op in it runs on the device, factories included."""
     return rule(*ops, composite=True, **traits)
+
+
+def natively(*operands: torch.Tensor) -> contextlib.AbstractContextManager:
+    """For a part of a composite that calls no factory. If these operands are on the device, ops on them get there
+    without the composite's mode, and so the native core can repeat them."""
+    return internals.unobserved() if all(map(internals.has_own_dispatch, operands)) else contextlib.nullcontext()
 
 
 def registered() -> list[Op | OpPacket]:

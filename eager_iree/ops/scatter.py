@@ -1,5 +1,6 @@
 """Writing elements by index. In place, each of these costs the update and not the whole tensor."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,9 +27,11 @@ def update(
     include_self: bool = True,
 ) -> Expr:
     """`x` with `value` stored at the indices `at`, or merged in by a `kind` of reduction or ``mean``."""
-    target = writable(x)
     kind = _KINDS.get(kind, kind) if kind else None
     wide = dtypes.widened(x.dtype)
+    if kind == "mean" and x.is_float and math.prod(st.broadcast(*(index.shape for index in at))) >= x.numel():
+        return _dense_mean(x, at, lift(value, x.dtype), serial, include_self)
+    target = writable(x)
     if kind is None or (kind != "mean" and include_self and wide == x.dtype):
         target.put(at, value, combine=kind, serial=serial)
         return target
@@ -50,6 +53,15 @@ def update(
             merged = where(merged < 0, merged - count + 1, merged).quotient(count)
     target.put(at, merged, serial=serial)
     return target
+
+
+def _dense_mean(x: Expr, at: Sequence[Expr], value: Expr, serial: Sequence[int], include_self: bool) -> Expr:
+    """For an update that is no smaller than `x`, where passes over `x` are cheaper than passes over the indices."""
+    totals = (x.widen() if include_self else full(x.shape, 0, dtypes.widened(x.dtype))).copy()
+    counts = full(x.shape, int(include_self), torch.int64).copy()
+    totals.put(at, value, combine="sum", serial=serial)
+    counts.put(at, 1, combine="sum", serial=serial)
+    return where(counts.eq(0), x, totals / counts.to(totals.dtype))
 
 
 def _scatter(x: Expr, dim: int, index: Expr, source: Operand, kind: str | None, include_self: bool = True) -> Expr:

@@ -65,3 +65,14 @@ def test_a_fused_step_unscales_half_precision_gradients(overflowed):
 
     tensors = [torch.randn(9).bfloat16() for _ in range(2)]
     assert_matches_eager(run, *tensors, torch.tensor(8.0), torch.tensor(overflowed))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("value", [60000.0, float("inf"), float("nan")])
+def test_unscaling_finds_what_is_not_finite(value, dtype):
+    def unscale(found_inf, factor, *grads):
+        torch._amp_foreach_non_finite_check_and_unscale_(grads, found_inf, factor)
+        return found_inf, grads
+
+    grads = torch.tensor([1.0, value, value]), torch.ones(0), torch.randn(5, 7).t(), torch.tensor(2.0)
+    assert_matches_eager(unscale, torch.zeros(1), torch.full((1,), 0.25), *(grad.to(dtype) for grad in grads))

@@ -103,3 +103,24 @@ def test_quick_and_slow_formulas_meet_in_one_vector():
     assert_matches_eager(lambda x: (x.sin(), x.exp2(), x.log2()), x, rtol=1e-6, atol=1e-44)
     powers = 2.0 ** torch.arange(-149.0, 128)
     assert_matches_eager(lambda x: (x.log2(), x.log2().exp2()), powers, **EXACT)
+
+
+@pytest.mark.parametrize("pool", [F.adaptive_max_pool2d, F.adaptive_avg_pool2d, F.max_pool2d, F.avg_pool2d])
+def test_pools_and_their_gradients_in_both_layouts(pool):
+    for x in torch.randn(2, 5, 6, 9), channels_last(2, 5, 6, 9), torch.randn(5, 7, 8):
+        assert_matches_eager(with_gradients(lambda x: pool(x, (2, 3))), x)
+
+
+@pytest.mark.parametrize("include_self", [False, True])
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_scattered_mean_keeps_what_no_index_names(count, include_self):
+    def run(x, index, source):
+        made = x.scatter_reduce(0, index, source, "mean", include_self=include_self)
+        return made, x.scatter_reduce_(0, index, source, "mean", include_self=include_self)
+
+    assert_matches_eager(run, torch.randn(9, 4), torch.randint(6, (count, 4)), torch.randn(count, 4))
+
+
+@pytest.mark.parametrize("order", [0, 1, 2, 2.5, -1, math.inf])
+def test_sums_of_powers(order):
+    assert_matches_eager(lambda *xs: torch._foreach_powsum(xs, order), torch.tensor([0, -2, 0.5]), torch.rand(4, 5))
