@@ -70,8 +70,9 @@ def _by_routine(name: str, keys: Expr, count: int, *others: Expr) -> Expr:
 
 def _place_of_rank(keys: Expr, rank: Expr) -> Expr:
     """Where each row has the element that sorting would move to `rank`."""
+    rank = rank.expand((*keys.shape[:-1], 1))
     if _takes_routine(keys):
-        return _by_routine("select", keys, 1, rank.expand((*keys.shape[:-1], 1)).copy())
+        return _by_routine("select", keys, 1, rank.copy())
     return take_along(sorted_order(keys), -1, rank)
 
 

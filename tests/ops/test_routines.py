@@ -124,3 +124,9 @@ def test_a_scattered_mean_keeps_what_no_index_names(count, include_self):
 @pytest.mark.parametrize("order", [0, 1, 2, 2.5, -1, math.inf])
 def test_sums_of_powers(order):
     assert_matches_eager(lambda *xs: torch._foreach_powsum(xs, order), torch.tensor([0, -2, 0.5]), torch.rand(4, 5))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (5,), (2, 5)])
+def test_a_rank_of_any_shape_with_and_without_routines(shape):
+    for device in None, NumpyBackend():
+        assert_matches_eager(lambda x: (*x.kthvalue(1), *x.median(-1)), torch.randn(shape), device=device)
