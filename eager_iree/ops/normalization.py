@@ -95,7 +95,7 @@ def _grouped(x: Expr | None, *shape: int) -> Any:
 
 
 def _is_packed(x: torch.Tensor, *_: Any) -> bool:
-    """PyTorch's group norm refuses other layouts, although its meta kernel does not."""
+    """Before 2.14, PyTorch's group norm refuses other layouts, although its meta kernel does not."""
     formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
     return any(x.is_contiguous(memory_format=layout) for layout in formats)
 
@@ -109,7 +109,7 @@ def _by_channel(of_group: Expr, each: int) -> Expr:
     return of_group.realize().expand((*of_group.shape[:2], each, 1)).copy()
 
 
-@rule(aten.native_group_norm, when=_is_packed)
+@rule(aten.native_group_norm, when=_is_packed if torch.__version__ < "2.14" else None)
 def group_norm(x: Expr, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float) -> Any:
     each = channels // groups
     x = x.reshape(batch, groups, each, area)

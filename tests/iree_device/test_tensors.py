@@ -116,7 +116,12 @@ def through_a_file(value, save_options=None, **options):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [through_a_file, copy.deepcopy, lambda x: through_a_file(x, {"_use_new_zipfile_serialization": False})]
+    "duplicate",
+    [
+        through_a_file,
+        copy.deepcopy,
+        lambda x: through_a_file(x, {"_use_new_zipfile_serialization": False}, weights_only=False),
+    ],
 )
 def test_saving_keeps_values_and_sharing(other, duplicate):
     x = torch.arange(6.0, device=other)
@@ -161,11 +166,15 @@ def test_code_that_believes_in_devices(device):
     assert make_fx(lambda a: a * x)(x + 1)(x).tolist() == [0, 1, 4]
     assert torch.func.vmap(torch.func.grad(lambda a: a * a))(x).tolist() == [0, 2, 4]
     assert torch.func.jvp(lambda a: a * a, (x,), (x,))[1].tolist() == [0, 2, 8]
-    file, model = io.BytesIO(), nn.Linear(3, 2).to(device)
-    torch.jit.save(torch.jit.script(model), file)
-    assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x))
     with torch.device(device):
         assert nn.Linear(3, 2).weight.device == device
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+def test_a_script_is_saved_and_loaded(device):
+    file, model, x = io.BytesIO(), nn.Linear(3, 2).to(device), torch.arange(3.0, device=device)
+    torch.jit.save(torch.jit.script(model), file)
+    assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(x), model(x))
 
 
 def test_a_fallback_is_counted(device):

@@ -14,6 +14,8 @@ from ..support import run_python
 from . import object_cases
 
 CASES = {name.removeprefix("case_"): case for name, case in vars(object_cases).items() if name.startswith("case_")}
+if not hasattr(torch.jit, "script"):  # PyTorch 2.16 has no TorchScript.
+    CASES = {name: case for name, case in CASES.items() if "script" not in case.__code__.co_names}
 each_case = pytest.mark.parametrize("name", CASES)
 pytestmark = [
     pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning"),

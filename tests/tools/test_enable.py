@@ -66,7 +66,7 @@ def test_saving_loading_and_copying(backend, zipped):
     def program():
         file, model = io.BytesIO(), nn.Linear(3, 2)
         torch.save({"model": model.state_dict(), "plain": plain}, file, _use_new_zipfile_serialization=zipped)
-        loaded, other = torch.load(io.BytesIO(file.getvalue())), nn.Linear(3, 2)
+        loaded, other = torch.load(io.BytesIO(file.getvalue()), weights_only=zipped), nn.Linear(3, 2)
         other.load_state_dict(loaded["model"])
         copies = [pickle.loads(pickle.dumps(x)) for x in (plain, plain + 1)] + [copy.deepcopy(plain)]
         return other.weight, copy.deepcopy(model).bias, loaded["plain"] * 2, copies
