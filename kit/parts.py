@@ -42,8 +42,11 @@ def _describe(name: str, device: str) -> Record:
     """Opening a GPU runs its self-test."""
     try:
         driver = open_driver(device)
-    except eager_iree.DeviceUnavailableError as error:
-        return {"status": "unavailable", "note": str(error)}
+    except eager_iree.EagerIREEError as error:
+        # A software driver, say, is not the GPU that the kit was built for.
+        if isinstance(error, eager_iree.DeviceUnavailableError) or "no bundle fits" in str(error):
+            return {"status": "unavailable", "note": str(error)}
+        raise
     return {
         "status": "ok",
         "gpu": driver.description,

@@ -8,6 +8,7 @@ import torch
 from .. import control, interrupts, locks, native
 from ..backends.resolving import DeviceLike, resolve
 from ..compat import torch as internals
+from ..compiler import bundled
 from ..core.device import Device
 from ..dispatch import draws
 from ..errors import DeviceUnavailableError
@@ -30,7 +31,8 @@ def device(name_or_backend: DeviceLike = None) -> torch.device:
     wanted = resolve(name_or_backend)
     with locks.core:
         if not devices:
-            start(None)
+            with bundled.opening_in_reserve():
+                start(None)
         known = (index for index, found in enumerate(devices) if found.backend is wanted.backend)
         index = next(known, None)
         return torch.device(TYPE, _add(wanted) if index is None else index)

@@ -1,9 +1,12 @@
 """The kernels in the files of `EAGER_IREE_BUNDLES`, for the devices that they fit."""
 
+import contextlib
+import contextvars
 import functools
 import hashlib
 import platform
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +20,8 @@ from .bundle import BadBundle, Bundle, BundledKernel, Section
 from .key import generator_digest
 
 _read = functools.cache(bundle.read)
+
+_in_reserve = contextvars.ContextVar("in_reserve", default=False)
 
 
 class Fit(NamedTuple):
@@ -99,8 +104,21 @@ def fits(device: Target) -> list[Fit]:
     return _fits(config.bundle_paths(), device)
 
 
+@contextlib.contextmanager
+def opening_in_reserve() -> Iterator[None]:
+    """A CPU that is opened within this may never be used. If no bundle is for a CPU, only its first kernel says so."""
+    token = _in_reserve.set(True)
+    try:
+        yield
+    finally:
+        _in_reserve.reset(token)
+
+
 def planned_target(device: Target) -> Target:
     """The target for which ops are to be lowered, so that they come to the kernels that were recorded."""
+    targets = (built for path in config.bundle_paths() for _, built in _usable(path))
+    if _in_reserve.get() and not device.is_gpu and all(built.is_gpu for built in targets):
+        return device
     return next((fit.target for fit in fits(device)), device)
 
 

@@ -52,6 +52,19 @@ def test_one_file_serves_several_targets_at_other_sizes(tmp_path, deployed, no_c
     assert "EAGER_IREE_BUNDLES" in eager_iree.stats().fallback_reasons["aten.atanh.default"]
 
 
+@pytest.mark.skipif(eager_iree.native.load() is None, reason="the device needs the native core")
+def test_a_gpu_s_bundle_is_enough_for_its_iree_device(tmp_path, deployed):
+    path, job = tmp_path / "gpu.bundle", tmp_path / "job.py"
+    job.write_text(
+        "import sys, torch, eager_iree\n"
+        "print(torch.ones(3, device=eager_iree.device('vulkan')).sum().item())\n"
+        "try: sys.argv[1:] and torch.ones(3, device='iree:0').tolist()\n"
+        "except eager_iree.EagerIREEError as error: print(error)"
+    )
+    assert record(path, "--target", "vulkan", "--under", "python", job) == 0
+    assert deployed(path, job, "on the CPU too").stdout.startswith("3.0\nno bundle fits this cpu device")
+
+
 @pytest.fixture
 def no_compilers_later(request, monkeypatch):
     def backend(path):
