@@ -21,11 +21,13 @@ def build_kernels(announce: toolchain.Announce, target: Target, kernels: Sequenc
         linalg = toolchain.lower_to_linalg(to_torch_dialect(spec, label), announce)
         formulas.append((symbol, spec, read_linalg(linalg, spec)))
     source = executable.write_module(formulas, target, toolchain.executable_target(target))
-    start = executable.FIRST_PHASE
+    start, flags = executable.FIRST_PHASE, target.flags
     if target.device == "vulkan" and target.gpu is not None:
         spirv = toolchain.run_iree(source, target.flags, announce, start=start, stop=gpu_module.SPIRV_PHASE)
         source, start = gpu_module.with_strict_floats(spirv.decode(), target.gpu), gpu_module.SPIRV_PHASE
-    return toolchain.run_iree(source, target.flags, announce, start=start)
+        # IREE would link only those that need the same capabilities, and the module must know which there are.
+        flags = (*flags, "--iree-hal-link-executables=false")
+    return toolchain.run_iree(source, flags, announce, start=start)
 
 
 def target_attribute(announce: toolchain.Announce, target: Target) -> str:

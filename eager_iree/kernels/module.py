@@ -33,15 +33,13 @@ _MODULE = """\
 module @kernels {{
 {executables}
   util.global private @device : !hal.device
-  util.global private @loaded : !hal.executable
+{globals}
   util.initializer {{
     %first = arith.constant 0 : index
     %any = arith.constant -1 : i64
     %device = hal.devices.get %first : !hal.device
-    %loaded = hal.executable.create device(%device : !hal.device) affinity(%any)
-        target(@executable0::@variant) : !hal.executable
     util.global.store %device, @device : !hal.device
-    util.global.store %loaded, @loaded : !hal.executable
+{loads}
     util.return
   }}
   util.func public @open_inline() -> !hal.command_buffer attributes {{iree.abi.stub}} {{
@@ -54,6 +52,11 @@ module @kernels {{
 {hosts}
 }}
 """
+
+_LOAD = """\
+    %loaded{number} = hal.executable.create device(%device : !hal.device) affinity(%any)
+        target(@executable{number}::@variant) : !hal.executable
+    util.global.store %loaded{number}, @loaded{number} : !hal.executable"""
 
 _EXECUTABLE = """\
   hal.executable private @executable{number} {{
@@ -88,7 +91,7 @@ _HOST = """\
     %start = arith.constant 0 : index
     %one = arith.constant 1 : index
     %whole = arith.constant -1 : index
-    %loaded = util.global.load @loaded : !hal.executable
+    %loaded = util.global.load @loaded{loaded} : !hal.executable
     %function = hal.executable.lookup.function target(%loaded : !hal.executable)
         function(@executable{executable}::@variant::@{symbol}) : i64
     hal.command_buffer.dispatch<%commands : !hal.command_buffer> target(%loaded : !hal.executable)[%function]
@@ -131,7 +134,7 @@ def _machine(target: Target, attribute: str) -> Machine:
     return Machine(int(size.group(1)) if size else 16, 32 if many else 16, True, features)
 
 
-def _host_function(function: _Function, executable: int) -> str:
+def _host_function(function: _Function, executable: int, loaded: int) -> str:
     buffers = [f"%buffer{i}" for i in range(function.bindings)]
     parts = [(f"%start{i}", f"%length{i}") for i in range(function.parts)]
     ranges = [("%start", "%whole")] * (function.bindings - function.parts) + parts
@@ -139,6 +142,7 @@ def _host_function(function: _Function, executable: int) -> str:
     return _HOST.format(
         symbol=function.symbol,
         executable=executable,
+        loaded=loaded,
         parameters=", ".join(parameters),
         bindings=", ".join(f"({buffer} : !hal.buffer)[{at}, {size}]" for buffer, (at, size) in zip(buffers, ranges)),
         barrier="" if parts else _BARRIER,
@@ -169,9 +173,9 @@ def _functions(
 
 
 def _executables(functions: list[_Function], target: Target) -> list[list[_Function]]:
-    """On CUDA, IREE has each kernel of an executable ask for the shared memory of them all. So those that have any are
-    compiled apart; it then links them into one."""
-    apart = [f for f in functions if target.device == "cuda" and "address_space<workgroup>" in f.body.text("")]
+    """On CUDA, IREE has each kernel of an executable ask for the shared memory of them all, and a Vulkan driver may
+    count it so too. So those that have any are compiled apart."""
+    apart = [f for f in functions if target.is_gpu and "address_space<workgroup>" in f.body.text("")]
     return [group for group in ([f for f in functions if f not in apart], *([f] for f in apart)) if group]
 
 
@@ -186,7 +190,10 @@ def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, a
     workgroup = f" workgroup_size = [{THREADS}, 1, 1]" if target.is_gpu else ""
     layouts, executables, hosts = {}, [], [_BARRIER_HOST] if target.is_gpu else []
     functions = list(_functions(kernels, target, machine, "x86_64" in attribute))
-    for number, group in enumerate(_executables(functions, target)):
+    groups = _executables(functions, target)
+    # IREE links the executables into the first, but for Vulkan's.
+    loaded = range(len(groups) if target.device == "vulkan" else 1)
+    for number, group in enumerate(groups):
         exports, bodies = [], []
         for ordinal, function in enumerate(group):
             symbol, layout = function.symbol, f"#layout{function.bindings}"
@@ -195,11 +202,13 @@ def write_module(kernels: Sequence[tuple[str, Spec, Formula]], target: Target, a
             exports.append(f"      hal.executable.export public @{symbol} ordinal({ordinal}) layout({layout})")
             text = function.body.text(" " * 10)
             bodies.append(_FUNCTION.format(symbol=symbol, workgroup=workgroup, hints=function.hints, body=text))
-            hosts.append(_host_function(function, number))
+            hosts.append(_host_function(function, number, number if number in loaded else 0))
         executables.append(_EXECUTABLE.format(number=number, exports="\n".join(exports), functions="\n".join(bodies)))
     return _MODULE.format(
         target=attribute,
         layouts="\n".join(layouts.values()),
         executables="\n".join(executables),
+        globals="\n".join(f"  util.global private @loaded{number} : !hal.executable" for number in loaded),
+        loads="\n".join(_LOAD.format(number=number) for number in loaded),
         hosts="\n".join(hosts),
     )
