@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--inductor", nargs="*", metavar="MODEL", help="time torch.compile too, on all or on these")
     parser.add_argument("--engines", action="store_true", help="time ONNX Runtime and OpenVINO too, on the encoders")
     parser.add_argument("--json", type=Path)
-    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--chart", type=Path, help="with --engines, it shows the models that they ran")
     args = parser.parse_args()
     if unknown := {*args.models, *(args.inductor or ())} - {*WORKLOADS, *groups}:
         parser.error(f"unknown models: {', '.join(unknown)}")
@@ -110,7 +110,8 @@ def main() -> None:
     print(table(rows), report.printable(f"On {report.hardware(measured_on)}"), sep="\n\n")
     for mode in _OURS:
         print(f"\n{MODES[mode]}\n{report.summary(rows, mode)}")
-    outputs.draw(rows, {mode: MODES[mode] for mode in list(MODES)[1:]}, f"Models on {report.hardware(measured_on)}")
+    charted = [row for row in rows if ENGINES[0] in row] or rows
+    outputs.draw(charted, {mode: MODES[mode] for mode in list(MODES)[1:]}, f"Models on {report.hardware(measured_on)}")
     if wrong := [f"{row['name']} ({row['error']:.1e})" for row in rows if row["error"] > row["tolerance"]]:
         sys.exit(f"results differ from PyTorch's: {', '.join(wrong)}")
 
