@@ -172,8 +172,8 @@ class IreeDevice(AdaptedDevice):
         self.capabilities = Capabilities(
             table.kinds(planned), gpu is None, float64, lowering_of(backend), gpu, self.driver.reachable_bytes
         )
-        self._is_stock = is_stock = not any(map(backend._has_own, _FIVE_METHODS))
-        self.replays = is_stock and gpu is None and native.core is not None
+        self._is_stock = not any(map(backend._has_own, _FIVE_METHODS))
+        self.replays = self._is_stock and gpu is None and native.core is not None
 
     def _call_compile(self, module: Any) -> Callable[..., Any]:
         if not self.backend._has_own("compile"):

@@ -59,14 +59,14 @@ def _adaptive_bounds(size: int, count: int, window: Expr) -> tuple[Expr, Expr, i
     return window * size // count, (window * size + (size + count - 1)) // count, longest
 
 
-def _even_windows(rank: int, x: Expr) -> list[int] | None:
+def _even_windows(sizes: st.Shape, counts: st.Shape) -> list[int] | None:
     """The size of an adaptive pool's windows, if they tile its input."""
-    pairs = list(zip(x.shape[-rank:], result().shape[-rank:]))
+    pairs = list(zip(sizes, counts))
     return None if any(size % count for size, count in pairs) else [size // count for size, count in pairs]
 
 
 def adaptive_max_pool(rank: int, x: Expr, _: Any) -> Any:
-    if kernel := _even_windows(rank, x):
+    if kernel := _even_windows(x.shape[-rank:], result().shape[-rank:]):
         return max_pool(rank, x, kernel, kernel, [0], [1], False)
     places = []
     for i, (size, count) in enumerate(zip(x.shape[-rank:], result().shape[-rank:])):
@@ -154,7 +154,7 @@ def _adaptive_taps(size: int, count: int, dtype: torch.dtype) -> Taps:
 
 def adaptive_average_pool(rank: int, x: Expr, _: Any, out: Any = None) -> Expr:
     sizes, counts = x.shape[-rank:], result().shape[-rank:]
-    if kernel := _even_windows(rank, x):
+    if kernel := _even_windows(sizes, counts):
         return windows(x, counts, kernel, kernel, [0] * rank, [1] * rank).mean(range(x.ndim, x.ndim + rank))
     for dim, size, count in zip(range(x.ndim - rank, x.ndim), sizes, counts):
         x = gather_along(x, dim, _adaptive_taps(size, count, dtypes.widened(x.dtype)))
@@ -164,12 +164,10 @@ def adaptive_average_pool(rank: int, x: Expr, _: Any, out: Any = None) -> Expr:
 def adaptive_average_pool_backward(rank: int, grad: Expr, x: Expr) -> Expr:
     if not grad.numel():
         return full(x.shape, 0, x.dtype)
-    pairs = list(zip(x.shape[-rank:], grad.shape[-rank:]))
-    if not any(size % count for size, count in pairs):
-        batch = grad.shape[:-rank]
-        share = grad.widen() / math.prod(size // count for size, count in pairs)
-        share = share.reshape(*batch, *(n for _, count in pairs for n in (count, 1)))
-        return share.expand((*batch, *(n for size, count in pairs for n in (count, size // count))))
+    batch, counts = grad.shape[:-rank], grad.shape[-rank:]
+    if kernel := _even_windows(x.shape[-rank:], counts):
+        share = (grad.widen() / math.prod(kernel)).reshape(*batch, *(n for count in counts for n in (count, 1)))
+        return share.expand((*batch, *itertools.chain(*zip(counts, kernel))))
     for dim in range(x.ndim - rank, x.ndim):
         taps = _adaptive_taps(x.shape[dim], grad.shape[dim], dtypes.widened(x.dtype))
         grad = spread_along(grad, dim, taps, x.shape[dim])

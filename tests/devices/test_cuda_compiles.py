@@ -15,7 +15,6 @@ from eager_iree.core.spec import entry_symbol
 from eager_iree.core.target import Gpu, gpu_target
 from eager_iree.kernels import table
 from eager_iree.runtime.gpu.cuda_info import architecture_for
-from eager_iree.runtime.gpu.discovery import overridden
 
 from .workloads import SMALL_WORKLOADS, minilm
 
@@ -44,10 +43,10 @@ def specs():
     return found
 
 
-@pytest.fixture(scope="module")
-def compiled(specs):
-    """The architecture, which `EAGER_IREE_CUDA_TARGET` may name, and the PTX that holds each kernel's symbol."""
-    gpu = overridden("cuda", Gpu("sm_90"))
+@pytest.fixture(scope="module", params=["sm_80", "sm_90"])
+def compiled(request, specs):
+    """The architecture, and the PTX that holds each kernel's symbol."""
+    gpu = Gpu(request.param)
     builds = [Build(spec, gpu_target("cuda", gpu), "test", name) for spec, name in specs.items()]
     return gpu.arch, {b.symbol: re.search(rb"\.version \d[^\0]+", b.module())[0].decode() for b in builds}
 

@@ -88,7 +88,9 @@ def test_products_of_views_that_are_out_of_line(gpu):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_batched_products_in_other_types(gpu, dtype):
-    assert_matches_eager(torch.bmm, whole_numbers(3, 9, 20).to(dtype), whole_numbers(3, 20, 72).to(dtype), device=gpu)
+    for columns in 70, 72:
+        left, right = whole_numbers(3, 9, 20), whole_numbers(3, 20, columns)
+        assert_matches_eager(torch.bmm, left.to(dtype), right.to(dtype), device=gpu)
 
 
 def test_a_tile_s_padding_spreads_no_nan(gpu):

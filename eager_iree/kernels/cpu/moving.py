@@ -2,6 +2,7 @@
 
 from ..builder import Register, bytes_of
 from ..point import widen
+from .rounding import MULTIPLY_ADD
 from .routine import Code, Routine, resized
 from .tiles import Range
 
@@ -36,7 +37,7 @@ class CpuBags(Routine):
                     for number, (total, mask) in enumerate(zip(sums, masks)):
                         value = widen(table.at(row).load(first + number * lanes, lanes, mask), dtype)
                         if weights:
-                            total.value = b.op("llvm.intr.fmuladd", value, weights[0].at(entry)[0], total.value)
+                            total.value = b.op(MULTIPLY_ADD, value, weights[0].at(entry)[0], total.value)
                         else:
                             total.value = b.op("arith.addf", total.value, value)
             for number, (total, mask) in enumerate(zip(sums, masks)):

@@ -6,7 +6,7 @@ import math
 from ..builder import Register
 from ..point import combine
 from .math import replace
-from .rounding import rounded
+from .rounding import MULTIPLY_ADD, rounded
 from .routine import Code, Routine, resized
 from .tiles import Range
 
@@ -74,7 +74,7 @@ class CpuRecurrence(Routine):
             total, is_single = code.variable(b.const(0, "f64")), totals.element == "f32"
             for i in code.range(0, code.sizes[1]):
                 factor, term = (x[i].cast("arith.extf", "f64") if is_single else x[i] for x in (factors, terms))
-                total.value = b.op("llvm.intr.fmuladd", total.value, factor, term)
+                total.value = b.op(MULTIPLY_ADD, total.value, factor, term)
                 totals[i] = total.value.cast("arith.truncf", "f32") if is_single else total.value
 
 

@@ -14,9 +14,10 @@ from ..builder import Register, Registers, bytes_of
 from ..frame import Frame
 from ..point import Point, combine
 from ..schedule import ceil_div
-from .attention_tiles import AttentionSchedule, ScoreTiles, element_of
+from .attention_tiles import AttentionSchedule, ScoreTiles
 from .limits import Dispatch, Option
 from .team import scratch_memory
+from .tiles import element_of
 
 _GROUP = 2
 _add = functools.partial(combine, "arith.addf")

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.elements import ELEMENTS
 from ...core.spec import Geometry, Node, Spec
 from ...core.target import Target
 from ..attention import FEATURE, KEY, QUERY, operand
@@ -17,7 +16,7 @@ from ..frame import Frame
 from ..point import Point
 from .limits import GpuSchedule, gpu_of
 from .team import Word, for_each_workgroup, read_words, strides_read_again
-from .tiles import QUAD, Operand, Quads, Tile, Tiles, has_quads
+from .tiles import QUAD, Operand, Quads, Tile, Tiles, element_of, has_quads
 
 
 class Tuning(NamedTuple):
@@ -26,10 +25,6 @@ class Tuning(NamedTuple):
 
 class Words(NamedTuple):
     has_quads: Word
-
-
-def element_of(spec: Spec) -> str:
-    return ELEMENTS[next(node.dtype for node in spec.nodes if node.op == "matmul")].on_gpu
 
 
 def _loads(spec: Spec) -> list[Node]:

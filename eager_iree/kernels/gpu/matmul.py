@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...core.elements import ELEMENTS
 from ...core.spec import Geometry, Kind, Spec
 from ...core.target import THREADS, Gpu
 from ..builder import Register, Registers, bytes_of, dot, product, unravel
@@ -19,7 +18,7 @@ from ..point import Point, widen
 from ..schedule import ceil_div
 from .limits import LEVELS, PLENTY, Dispatch, GpuSchedule, Option, element_steps, team_levels
 from .team import Team, Word, for_each_workgroup, read_words, scratch_memory, strides_read_again
-from .tiles import QUAD, Operand, Quads, Tile, Tiles, has_quads
+from .tiles import QUAD, Operand, Quads, Tile, Tiles, element_of, has_quads, lanes
 
 _BATCH, _DEPTH = 0, 3
 
@@ -53,10 +52,6 @@ class _Words(NamedTuple):
     parts: Word = 0
 
 
-def _element(spec: Spec) -> str:
-    return ELEMENTS[next(node.dtype for node in spec.nodes if node.op == "matmul")].on_gpu
-
-
 @dataclass(eq=False)
 class GpuMatmul(GpuSchedule):
     """The first function has teams, and each of the others a tile."""
@@ -68,7 +63,7 @@ class GpuMatmul(GpuSchedule):
         return True
 
     def _tiles(self, spec: Spec, gpu: Gpu) -> list[Tile]:
-        element = _element(spec)
+        element = element_of(spec)
         return [
             tile
             for tile in (tile.of(element) for tile in self.tuning.tiles)
@@ -100,7 +95,7 @@ class GpuMatmul(GpuSchedule):
             if splits == 1:
                 return Option([first])
             merge = by_teams(_Words(1, 0, levels=team_levels(outputs, splits, adjacent=False)[0], parts=splits))
-            return Option([first, merge], splits * outputs * bytes_of(_element(spec)))
+            return Option([first, merge], splits * outputs * bytes_of(element_of(spec)))
 
         if tiles and min(m, n) > tuning.thin:
             counts = [batch * ceil_div(m, tile.m) * ceil_div(n, tile.n) for tile in tiles]
@@ -129,7 +124,7 @@ class _Product:
         self.frame, self.b, self.dims = frame, frame.builder, frame.spec.groups
         self.sizes = [frame.sizes[dims] for dims in self.dims]
         *self.extents, self.depth = map(product, self.sizes)
-        self.outputs, self.element = product(self.extents), _element(frame.spec)
+        self.outputs, self.element = product(self.extents), element_of(frame.spec)
         self.loads = [node for node in frame.spec.nodes if node.op == "load"][:2]
         self.words, self.scratch = read_words(frame, _Words), scratch_memory(frame, self.element)
 
@@ -179,7 +174,7 @@ def _by_teams(frame: Frame) -> None:
 
         def by_quads() -> Registers:
             (total,) = b.loop(start + team.lane * QUAD, stop, team.width * QUAD, add, [b.const(0, p.element, QUAD)])
-            return [functools.reduce(functools.partial(b.op, "arith.addf"), (b.lane(total, i) for i in range(QUAD)))]
+            return [functools.reduce(functools.partial(b.op, "arith.addf"), lanes(total))]
 
         def add_part(part: Register, total: Register) -> Registers:
             return [b.op("arith.addf", total, b.load(p.scratch, part * p.outputs + output))]

@@ -103,7 +103,7 @@ class Team:
         self._frame, self.builder, self._levels = frame, frame.builder, levels
         b = self.builder
         thread = self._thread = thread_number(b)
-        self.width, self._count = b.op("arith.shli", b.const(1), levels), b.op("arith.shrui", b.const(THREADS), levels)
+        self.width, self._count = b.const(1) << levels, b.const(THREADS) >> levels
         together = b.const(adjacent, "i1") if isinstance(adjacent, bool) else adjacent
         self._number = b.select(together, thread // self.width, thread % self._count)
         self.lane = b.select(together, thread % self.width, thread // self._count)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...core.elements import ELEMENTS
-from ...core.spec import Node
+from ...core.spec import Node, Spec
 from ...core.target import THREADS
 from ..builder import Memory, Register, Registers, bytes_of, type_of
 from ..frame import Frame
@@ -68,6 +68,11 @@ class Operand(NamedTuple):
     lines: Register
     along_depth: Register | None = None
     along_lines: Register | None = None
+
+
+def element_of(spec: Spec) -> str:
+    """The type in which a kernel's products are summed."""
+    return ELEMENTS[next(node.dtype for node in spec.nodes if node.op == "matmul")].on_gpu
 
 
 def has_quads(sizes: Sequence[int], access: tuple[int, Sequence[int]], dim: int) -> bool:
