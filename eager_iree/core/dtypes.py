@@ -11,6 +11,17 @@ BY_NAME: dict[str, torch.dtype] = {name: getattr(torch, element.torch_name) for 
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 _WIDER = {BY_NAME[name]: BY_NAME[element.wide] for name, element in ELEMENTS.items()}
 
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.float8_e8m0fnu)
+# Kernels see these types as integers of the same width, which expressions decode.
+CODED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+CODED |= dict.fromkeys(FLOAT8, torch.uint8)
+_WIDER |= {torch.uint16: torch.int32, torch.uint32: torch.int64} | dict.fromkeys(FLOAT8, torch.float32)
+
+
+def stored(dtype: torch.dtype) -> torch.dtype:
+    """The type of `elements` that holds its bits."""
+    return CODED.get(dtype, dtype)
+
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The type that arithmetic on `dtype` runs in."""

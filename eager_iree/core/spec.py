@@ -50,7 +50,7 @@ Kind = Literal[
     "map", "rows", "columns", "serial", "matmul", "windows", "stencil", "quantized", "attention", "attention_backward",
     "routine",
 ]  # fmt: skip
-Stride = Literal["fixed", "unit", "any", "across", "bound"]
+Stride = Literal["fixed", "unit", "any", "across", "bound", "pair"]
 Number = bool | int | float
 
 MAX_HEAD_SIZE = 256
@@ -74,7 +74,8 @@ class Access(NamedTuple):
     """An affine index. Only the class of its stride along the lanes is compiled in.
 
     ``across`` marks a load whose unit stride runs along the dimension before the lanes (k, in a matmul). The left
-    operand of `windows` is ``unit`` if it is contiguous along all of k. A stencil's row is all of space.
+    operand of `windows` is ``unit`` if it is contiguous along all of k. A stencil's row is all of space. ``pair`` is a
+    stride of two, in complex numbers; a store with it is followed by that of the imaginary parts, or is that one.
     """
 
     step: Stride

@@ -197,8 +197,9 @@ class Planner:
                 return early
         if call.rule is None:
             return FallbackPlan("it has no rule for these arguments" if signature.rules else "it has no rule")
-        if call.rule.composite and any(operand.layout.dtype.is_complex for operand in call.operands):
-            return FallbackPlan("kernels do not compute in complex numbers")
+        is_complex = any(operand.layout.dtype.is_complex for operand in call.operands)
+        if call.rule.composite and is_complex and not call.rule.takes_complex:
+            return FallbackPlan("it has no rule for complex numbers")
         if call.rule.data_dependent:
             return CompositePlan(call, None, self._dispatch)
 

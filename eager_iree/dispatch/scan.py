@@ -67,7 +67,7 @@ class Invocation:
                 key.append((len(value),))
                 self._scan(value, _STATIC)
             elif isinstance(value, complex):
-                raise Foreign("kernels do not compute in complex numbers")
+                key.append(repr(value))
             elif kind is torch.layout and value is not torch.strided:
                 raise Foreign("its result is not a strided tensor")
             elif value is None or not isinstance(value, torch.Tensor):

@@ -33,6 +33,10 @@ class Expr(Value):
     def to(self, dtype: torch.dtype) -> Expr:
         if dtype == self.dtype:
             return self
+        if self.dtype in dtypes.CODED or dtype in dtypes.CODED:
+            from .codes import recoded  # It is written in this language.
+
+            return recoded(self, dtype)
         wide = self.widen() if dtypes.widened(self.dtype) != dtype else self
         if dtype is not torch.bool and dtypes.widened(dtype) not in (dtype, wide.dtype):
             # Floats reach the small integers through int64, as in PyTorch: -1.0 becomes uint8 255.
@@ -57,8 +61,7 @@ class Expr(Value):
         return _arithmetic("add", self, other)
 
     def _moved(self, by: int, strides: st.Shape, shape: st.Shape) -> Expr:
-        place = Place(self.attr.buffer, self.attr.offset + by, strides)
-        return Expr.leaf("position", self.dtype, shape, place)
+        return Expr.leaf("position", self.dtype, shape, self.attr.moved(by, strides))
 
     def __mul__(self, other: Operand) -> Expr:
         if self.op == "position" and self.attr.buffer is None and type(other) is int:
@@ -294,6 +297,8 @@ class Expr(Value):
         return [term(x)._reduce_rows(kind, anchor) for kind, term in terms]
 
     def _reduce_rows(self, kind: str, anchor: Anchor) -> Expr:
+        if self.dtype is torch.uint64 and kind in ("max", "min"):
+            return _signed_order(_signed_order(self)._reduce_rows(kind, anchor)).to(self.dtype)
         if self.anchor is not None and self.anchor.kind == "attention":
             return Expr("reduce", self.dtype, anchor.row_shape, (self,), kind, self.anchor)
         if 0 in self.shape:
@@ -356,7 +361,7 @@ class Expr(Value):
 
     def _address(self, indices: Sequence[Expr | int]) -> Expr:
         assert len(indices) == self.ndim
-        affine = Expr.leaf("position", torch.int64, (), Place(self.attr.buffer, self.attr.offset, ()))
+        affine = Expr.leaf("position", torch.int64, (), self.attr.moved(0, ()))
         computed = []
         for index, stride in zip(indices, self.attr.strides):
             if isinstance(index, int):
@@ -448,9 +453,23 @@ def kind_of(value: Argument | Number) -> type:
     return value.kind if isinstance(value, Argument) else type(value)
 
 
+def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """PyTorch promotes few of the coded types. Here uint64 beats every integer, and the others count as widened."""
+    if a in dtypes.CODED or b in dtypes.CODED:
+        a, b = dtypes.widened(a), dtypes.widened(b)
+        if torch.uint64 in (a, b) and not (a.is_floating_point or b.is_floating_point):
+            return torch.uint64
+    return torch.promote_types(a, b)
+
+
+def _signed_order(x: Expr) -> Expr:
+    """Takes uint64 to int64 of the same order."""
+    return x.to(torch.int64) ^ const(-(1 << 63), torch.int64)
+
+
 def _common(*operands: Operand) -> torch.dtype:
     tensors = [x.dtype for x in operands if isinstance(x, Expr)]
-    dtype = functools.reduce(torch.promote_types, tensors)
+    dtype = functools.reduce(_promoted, tensors)
     kinds = {kind_of(x) for x in operands if not isinstance(x, Expr)}
     if float in kinds and not dtype.is_floating_point:
         return torch.float32
@@ -464,6 +483,8 @@ def _unify(a: Operand, b: Operand) -> tuple[Expr, Expr]:
 
 def _arithmetic(op: str, a: Operand, b: Operand) -> Expr:
     left, right = _unify(a, b)
+    if left.dtype is torch.uint64 and op in ("quotient", "shr"):
+        raise NotImplementedError("kernels do not divide or shift uint64")
     return Expr.apply(op, left.dtype, left, right)
 
 
@@ -475,7 +496,10 @@ def _divide(a: Operand, b: Operand) -> Expr:
 
 
 def _compare(op: str, a: Operand, b: Operand) -> Expr:
-    return Expr.apply(op, torch.bool, *_unify(a, b))
+    left, right = _unify(a, b)
+    if left.dtype is torch.uint64:
+        left, right = _signed_order(left), _signed_order(right)
+    return Expr.apply(op, torch.bool, left, right)
 
 
 def _logic(op: str, a: Operand, b: Operand) -> Expr:
@@ -501,7 +525,7 @@ def contract(a: Expr, b: Expr, count: int = 1, of_bytes: bool = False) -> Expr:
     shape, depth = whole[:-count], whole[-count:]
     if 0 in whole:
         return full(shape, 0, dtypes.widened(a.dtype))
-    if not of_bytes and (not a.is_float or a.dtype != b.dtype):
+    if not of_bytes and (not a.is_float or a.dtype != b.dtype or a.dtype in dtypes.CODED):
         return (a * b).sum(range(len(shape), len(whole))).reshape(*shape)
     left, right = (x.realize().expand(whole).attr for x in (a, b))
     anchor = Anchor("matmul", shape, identity=object())

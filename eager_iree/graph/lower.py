@@ -15,7 +15,7 @@ from ..core import dtypes
 from ..core import strides as st
 from ..core.program import Patch
 from ..core.spec import Access, Binding, Kind, Node, Number, Spec, Store, Stride
-from .nodes import LEAVES, Argument, Buffer, Place, Product, Value
+from .nodes import LEAVES, Argument, Buffer, Place, Product, Value, Write
 from .schedule import Cluster
 
 Groups = list[list[int]]
@@ -45,6 +45,13 @@ class _Loops(NamedTuple):
     lane: list[int] | None
 
 
+def offset_patches(place: Place, position: int) -> list[Patch]:
+    """What adds a call's offset to the scalar at `position`: twice, if it counts pairs."""
+    if place.buffer is None or place.buffer.slot is None:
+        return []
+    return [Patch(position, place.buffer.slot)] * (1 + place.pairs)
+
+
 def lower(cluster: Cluster) -> SizedSpec:
     product: Product | None = None
     if cluster.anchor is not None and cluster.anchor.kind == "matmul":
@@ -56,7 +63,7 @@ def lower(cluster: Cluster) -> SizedSpec:
     def aligned(place: Place) -> Place:
         if len(place.strides) == rank and not depth:
             return place
-        return Place(place.buffer, place.offset, st.pad(place.strides, rank) + (0,) * len(depth))
+        return place.moved(0, st.pad(place.strides, rank) + (0,) * len(depth))
 
     stores = {write: aligned(write.place) for write in cluster.writes if write.index is None}
     leaves = {node: aligned(node.attr) for node in cluster.nodes if node.op in LEAVES}
@@ -86,13 +93,18 @@ def lower(cluster: Cluster) -> SizedSpec:
             ids[node] = builder.add_leaf(node, leaves[node])
         else:
             ids[node] = builder.add(node, tuple([ids[resolve(arg) if arg.stored else arg] for arg in node.args]))
+    twins = {one for write in cluster.writes if _is_interleaved(write) for one in write.with_twin}
     for write in cluster.writes:
         index = None if write.index is None else ids[resolve(write.index)]
         mask = None if write.mask is None else ids[resolve(write.mask)]
         binding = builder.binding(write.buffer, write.value.dtype)
-        access = builder.access(stores[write]) if index is None else None
+        access = builder.access(stores[write], paired=write in twins) if index is None else None
         builder.stores.append(Store(binding, ids[resolve(write.value)], access, index, mask, write.combine))
     return builder.finish()
+
+
+def _is_interleaved(write: Write) -> bool:
+    return write.twin is not None and write.twin.place.offset == write.place.offset + 1
 
 
 def _padded(groups: Groups, rank: int) -> Groups:
@@ -220,11 +232,10 @@ class _Builder:
 
     def binding(self, buffer: Buffer | None, dtype: torch.dtype) -> int:
         assert buffer is not None
-        return self.bindings.setdefault((buffer, dtype), len(self.bindings))
+        return self.bindings.setdefault((buffer.memory, dtypes.stored(dtype)), len(self.bindings))
 
-    def access(self, place: Place, step: Stride | None = None, may_turn: bool = False) -> int:
-        if place.buffer is not None and place.buffer.slot is not None:
-            self.patches.append(Patch(len(self.scalars), place.buffer.slot))
+    def access(self, place: Place, step: Stride | None = None, may_turn: bool = False, paired: bool = False) -> int:
+        self.patches += offset_patches(place, len(self.scalars))
         kind, groups, lane = self.loops
         strides = self.pick((*place.strides, 0))
         self.scalars += (place.offset, *strides)
@@ -233,6 +244,8 @@ class _Builder:
         elif step is None:
             stride = 1 if lane is None else place.strides[lane[-1]]
             step = "fixed" if stride == 0 else "unit" if stride == 1 else "any"
+            if paired and stride == 2 and kind in ("map", "rows", "columns"):
+                step = "pair"
             if may_turn and step == "any" and kind == "map" and strides[-2] == 1:
                 step = "across"
         per_row = self.row_rank > 0 and not any(strides[-self.row_rank :])
@@ -278,18 +291,18 @@ class _Builder:
             return self.node(op, dtype, (), (self.access(place),))
         number = self.loads.get((place, dtype))
         if number is None:
-            attr = (self.binding(place.buffer, dtype), self.access(place, may_turn=True))
+            attr = (self.binding(place.buffer, dtype), self.access(place, may_turn=True, paired=place.pairs))
             number = self.loads[place, dtype] = self.node(op, dtype, (), attr)
         return number
 
     def add(self, value: Value, args: tuple[int, ...]) -> int:
         op, dtype = value.op, value.dtype
         attr: tuple = ()
-        if op == "expand":
+        if op == "expand" or (op == "cast" and dtypes.stored(dtype) == dtypes.stored(value.args[0].dtype)):
             return args[0]
         if op == "scalar":
             attr = (len(self.values),)
-            self.values.append((value.attr, dtype))
+            self.values.append((value.attr, dtypes.stored(dtype)))
         elif op == "const":
             attr = (repr(value.attr),)
         elif op == "take":
@@ -323,5 +336,5 @@ def _spec(
     """Calls of every size have the same specs, so each is built once, and their plans share it."""
     written = {store.binding for store in stores}
     bindings = tuple(Binding(dtypes.NAMES[dtype], number in written) for number, dtype in enumerate(types))
-    named = tuple(Node(op, dtypes.NAMES[dtype], args, attr) for op, dtype, args, attr in nodes)
+    named = tuple(Node(op, dtypes.NAMES[dtypes.stored(dtype)], args, attr) for op, dtype, args, attr in nodes)
     return Spec(kind, ranks, bindings, accesses, named, stores)

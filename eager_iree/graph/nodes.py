@@ -27,13 +27,26 @@ ANCHORS = ("reduce", "scan", "matmul")
 @dataclass(eq=False)
 class Buffer:
     """A flat storage. Reads of an operand (`slot` set) see it as it was before the call; reads of a
-    temporary see it after all its writes."""
+    temporary see it after all its writes.
+
+    A temporary that lies `over` another is a later version of it, in the same memory: it starts with that one's
+    contents, and its one write may read them. Nothing may read the older version after that.
+    """
 
     numel: int
     dtype: torch.dtype
     slot: int | None = None
     writes: list[Write] = field(default_factory=list)
     margins: Margins | None = None
+    over: Buffer | None = None
+
+    def __post_init__(self) -> None:
+        self._first: Buffer | None = self.over and self.over.memory
+
+    @property
+    def memory(self) -> Buffer:
+        """Its first version."""
+        return self._first or self
 
 
 class Margins(NamedTuple):
@@ -45,11 +58,18 @@ class Margins(NamedTuple):
 
 
 class Place(NamedTuple):
-    """An affine index. In an operand, `offset` counts from the offset that each call passes."""
+    """An affine index. In an operand, `offset` counts from the offset that each call passes.
+
+    In a complex tensor it counts reals, and has `pairs` set, since the call's offset counts pairs of them.
+    """
 
     buffer: Buffer | None
     offset: int
     strides: Shape
+    pairs: bool = False
+
+    def moved(self, by: int, strides: Shape) -> Place:
+        return Place(self.buffer, self.offset + by, strides, self.pairs)
 
 
 class Argument(NamedTuple):
@@ -118,7 +138,8 @@ class Product(NamedTuple):
 class Write:
     """Stores `value` at `place`, or, for a scatter, at the element `index` of the place's buffer.
 
-    The dimensions `serial` may hit one element twice, and so run in order.
+    The dimensions `serial` may hit one element twice, and so run in order. The `twin` of a write of real parts is
+    that of the imaginary ones, which the same kernel makes.
     """
 
     place: Place
@@ -128,6 +149,11 @@ class Write:
     mask: Value | None = None
     combine: str | None = None
     serial: tuple[int, ...] = ()
+    twin: Write | None = None
+
+    @property
+    def with_twin(self) -> list[Write]:
+        return [self] if self.twin is None else [self, self.twin]
 
     @property
     def buffer(self) -> Buffer:
@@ -137,7 +163,7 @@ class Write:
     @property
     def roots(self) -> list[Value]:
         if self.index is None and self.mask is None:
-            return [self.value]
+            return [self.value] if self.twin is None else [self.value, self.twin.value]
         return [value for value in (self.value, self.index, self.mask) if value is not None]
 
 
@@ -187,7 +213,7 @@ class Value:
         """A ``load`` from `place`, or its ``position``: the element's index itself."""
         shape = tuple(shape)
         strides = st.significant(shape, st.pad(place.strides, len(shape)))
-        return cls(op, dtype, shape, attr=Place(place.buffer, place.offset, strides))
+        return cls(op, dtype, shape, attr=Place(place.buffer, place.offset, strides, place.pairs))
 
     @classmethod
     def blank(cls, shape: Sequence[int], dtype: torch.dtype, strides: Shape | None = None) -> Self:
@@ -206,6 +232,20 @@ class Value:
                 else:
                     operands = (*operands[:i], arg.realize(), *operands[i + 1 :])
         return cls(op, dtype, shape, operands, attr, anchor)
+
+    @classmethod
+    def paired(cls, first: Self, second: Self) -> Self:
+        """Two values side by side along a new last dimension, as a complex tensor's parts lie in memory.
+
+        Its anchor admits no shape, so it is stored before anything uses it, except for views that keep the parts apart.
+        """
+        parts = [x if x.anchor is None or x.anchor.kind == "reduce" else x.realize() for x in (first, second)]
+        both = cls.apply("paired", first.dtype, *parts)
+        return cls("paired", both.dtype, (*both.shape, 2), both.args, anchor=Anchor("paired", ()))
+
+    def part(self, number: int) -> Self:
+        """One of the two items along the last dimension."""
+        return self.as_strided(self.shape[:-1], st.dense(self.shape)[:-1], number)
 
     def realize(self, strides: Shape | None = None) -> Self:
         """This value as a load: from where it already is, unless other dense `strides` are asked for."""
@@ -229,7 +269,10 @@ class Value:
     def assign(self, value: Self) -> None:
         """Writes `value`, of this dtype, to the elements that this load reads."""
         assert self.op == "load" and value.dtype == self.dtype
-        if 0 not in self.shape:
+        if 0 not in self.shape and value.op == "paired":
+            parts = [(self.part(i).attr, self.shape[:-1], value.part(i).expand(self.shape[:-1])) for i in range(2)]
+            self.attr.buffer.writes.append(Write(*parts[0], twin=Write(*parts[1])))
+        elif 0 not in self.shape:
             value = value if value.shape == self.shape else value.expand(self.shape)
             self.attr.buffer.writes.append(Write(self.attr, self.shape, value))
 
@@ -265,12 +308,14 @@ class Value:
         def move(place: Place, depth: int = 0) -> Place | None:
             strides = st.pad(place.strides, rank + depth)
             found = st.restride(self.shape, layout, strides[:rank], view)
-            return found and Place(place.buffer, place.offset + found[0], found[1] + strides[rank:])
+            return found and place.moved(found[0], found[1] + strides[rank:])
 
         held = self.stored or self
         if held.op in LEAVES:
             place = move(held.attr)
             return place and self.leaf(held.op, held.dtype, shape, place)
+        if held.op == "paired":
+            return held._view_of_parts(layout, *view)
         moved: dict[Value, Self] = {}
         result: Any
         anchor: Anchor | None
@@ -298,6 +343,16 @@ class Value:
             moved[node] = result
         root = moved[held]
         return root if root.shape == shape else type(self)("expand", self.dtype, shape, (root,))
+
+    def _view_of_parts(self, layout: Shape, shape: Shape, strides: Shape, offset: int) -> Self | None:
+        has_both = (shape[-1:], strides[-1:], offset % 2) == ((2,), (1,), 0)
+        rank = len(shape) - has_both
+        if layout[-1] != 1 or any(stride % 2 for stride in strides[:rank]):
+            return None
+        halved, dense = (tuple(stride // 2 for stride in given) for given in (strides[:rank], layout[:-1]))
+        parts = self.args if has_both else [self.args[offset % 2]]
+        views = [part.expand(self.shape[:-1]).as_strided(shape[:rank], halved, offset // 2, dense) for part in parts]
+        return self.paired(*views) if has_both else views[0]
 
 
 def as_stored(node: Value) -> Value:

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core import dtypes
-from ..core.program import Patch
 from ..core.spec import Access, Binding, Node, Number, Spec, Store
 from .expr import Expr
-from .lower import SizedSpec
+from .lower import SizedSpec, offset_patches
 from .nodes import Buffer, Write
 
 
@@ -28,7 +27,10 @@ def run_routine(
     """Fills `outputs`: loads of temporaries, of which only the first may have other writes. `options` compile in."""
     assert all(output.op == "load" and output.attr.buffer.slot is None for output in outputs)
     loads = [x.realize() for x in inputs]
-    call = RoutineCall([x.attr.buffer for x in loads], name, sizes, loads, outputs, options)
+    if odd := {x.dtype for x in loads} - dtypes.NAMES.keys():
+        raise NotImplementedError(f"the routine `{name}` does not take {odd.pop()}")
+    older = [output.attr.buffer.over for output in outputs if output.attr.buffer.over is not None]
+    call = RoutineCall([x.attr.buffer for x in loads] + older, name, sizes, loads, outputs, options)
     for output in outputs:
         output.attr.buffer.writes.append(Write(output.attr, output.shape, Expr("routine", output.dtype, (), attr=call)))
         call = RoutineCall([outputs[0].attr.buffer])
@@ -46,8 +48,7 @@ def lower_routine(call: RoutineCall) -> SizedSpec:
     scalars: list[Number] = [*call.sizes, *[1] * (rank - len(call.sizes))]
     patches = []
     for x in operands:
-        if x.attr.buffer.slot is not None:
-            patches.append(Patch(len(scalars), x.attr.buffer.slot))
+        patches += offset_patches(x.attr, len(scalars))
         scalars += [x.attr.offset, *x.attr.strides, *[0] * (rank - x.ndim)]
     count, names = len(call.inputs), [dtypes.NAMES[x.dtype] for x in operands]
     nodes = [Node("load", name, (), (number, number)) for number, name in enumerate(names[:count])]
@@ -59,4 +60,4 @@ def lower_routine(call: RoutineCall) -> SizedSpec:
         (*nodes, Node(call.name, names[count], tuple(range(count)), call.options)),
         tuple(Store(number, count, number) for number in range(count, len(operands))),
     )
-    return SizedSpec(spec, [x.attr.buffer for x in operands], scalars, patches)
+    return SizedSpec(spec, [x.attr.buffer.memory for x in operands], scalars, patches)

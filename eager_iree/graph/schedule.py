@@ -29,11 +29,11 @@ class Cluster:
 
     def __init__(self, write: Write) -> None:
         buffer = write.buffer
-        self.writes, self.written, self.depth = [write], {buffer}, 0
+        self.writes, self.written, self.depth = write.with_twin, {buffer}, 0
         self.in_place = buffer.slot is not None
         self.joinable = write.index is None and len(buffer.writes) == 1
         self.nodes = dict.fromkeys(walk(write.roots, self.resolve))
-        self.reads: dict[Buffer, None] = {}
+        self.reads: dict[Buffer, None] = {} if buffer.over is None else {buffer.over: None}
         self.anchor: Anchor | None = None
         for node in self.nodes:
             if node.op in READERS:
@@ -202,7 +202,8 @@ def _store_shared_anchors(clusters: list[Cluster]) -> bool:
 def _reads_own_element(node: Value, write: Write) -> bool:
     if node.op != "load" or write.index is not None or node.dtype != write.value.dtype:
         return False
-    return node.attr._replace(strides=st.pad(node.attr.strides, len(write.shape))) == write.place
+    place = node.attr.moved(0, st.pad(node.attr.strides, len(write.shape)))
+    return any(place == one.place for one in write.with_twin)
 
 
 def _spill_hazards(clusters: list[Cluster]) -> bool:
@@ -210,7 +211,7 @@ def _spill_hazards(clusters: list[Cluster]) -> bool:
     written: set[Buffer] = set()
     changed = False
     for cluster in clusters:
-        own = {write.buffer: write for write in cluster.writes if write.buffer.slot is not None}
+        own = {write.buffer: write for write in reversed(cluster.writes) if write.buffer.slot is not None}
         if not written.isdisjoint(cluster.reads) or (own and _reads_other_elements(cluster, own)):
             for write in cluster.writes:
                 _spill(write)

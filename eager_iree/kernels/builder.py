@@ -185,6 +185,9 @@ class Builder:
         text = f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}"
         return self.define(text, a.element, len(picks))
 
+    def interleave(self, a: Register, b: Register) -> Register:
+        return self.shuffle(a, b, [i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)])
+
     def reinterpret(self, vector: Register, element: str) -> Register:
         """The same bytes, as a vector of other elements."""
         lanes = vector.lanes * bytes_of(vector.element) // bytes_of(element)

@@ -21,10 +21,11 @@ COMBINERS |= {"max": ("arith.maximumf", "arith.maxsi"), "min": ("arith.minimumf"
 
 
 class Ramp(NamedTuple):
-    """Indices that rise along the lanes from `start`: by one, or by `stride` if it is set."""
+    """Indices that rise along the lanes from `start`: by one, or by `stride` if it is set, and maybe `is_two`."""
 
     start: Register
     stride: Register | None
+    is_two: bool = False
 
 
 def combine(op: str, a: Register, b: Register) -> Register:
@@ -124,11 +125,13 @@ class Point:
         offset, strides = self.frame.accesses[access]
         step = self.frame.spec.accesses[access].step if self.lanes else "fixed"
         for dim, (coordinate, stride) in enumerate(zip(self.coordinates, strides)):
-            if self.lanes and dim == self.lane_dim and step != "any":
+            if self.lanes and dim == self.lane_dim and step not in ("any", "pair"):
                 offset = offset + coordinate if step == "unit" else offset
             else:
                 offset = offset + coordinate * stride
-        return offset if step == "fixed" else Ramp(offset, None if step == "unit" else strides[self.lane_dim])
+        if step == "fixed":
+            return offset
+        return Ramp(offset, None if step == "unit" else strides[self.lane_dim], step == "pair")
 
     def _offsets(self, ramp: Ramp) -> Register:
         iota = self.builder.iota(self.lanes)
@@ -140,6 +143,10 @@ class Point:
             return b.gather(memory, b.const(0), at, mask) if at.lanes else b.load(memory, at)
         if at.stride is None:
             return b.load(memory, at.start, self.lanes, mask)
+        if at.is_two and mask is None:
+            # The two loads overlap, so as to end at the last element that is wanted.
+            low, high = (b.load(memory, start, self.lanes) for start in (at.start, at.start + (self.lanes - 1)))
+            return b.shuffle(low, high, [i + (i >= self.lanes) for i in range(0, 2 * self.lanes, 2)])
         return b.gather(memory, at.start, self._offsets(at), mask)
 
     def write(self, memory: Memory, at: Register | Ramp, value: Register, mask: Register | None) -> None:
@@ -245,8 +252,21 @@ class Point:
     def finish(self, stores: Iterable[Store]) -> None:
         stores = list(stores)
         self.prepare(stores)
-        for store in stores:
-            self.store(store)
+        rest = iter(stores)
+        for store in rest:
+            is_pair = store.access is not None and self.frame.spec.accesses[store.access].step == "pair"
+            if is_pair and self.lanes and self.mask is None:
+                self._store_pairs(store, next(rest))
+            else:
+                self.store(store)
+
+    def _store_pairs(self, real: Store, imaginary: Store) -> None:
+        b, at = self.builder, self.address(real.access or 0)
+        assert isinstance(at, Ramp)
+        first, second = (
+            b.spread(self.value(self.frame.formula.results[x.value]), self.lanes) for x in (real, imaginary)
+        )
+        b.store(self.frame.bindings[real.binding], at.start, b.interleave(first, second))
 
 
 def uniform_instructions(frame: Frame, stays: Callable[[Access], bool] = lambda a: a.step == "fixed") -> list[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..core import dtypes
 from ..core.program import Allocate, Check, Launch, Program, Release, Step
 from ..core.spec import MAX_STORAGES
 from ..graph.expr import Expr
@@ -35,17 +36,17 @@ def assemble(
         kernels += _kernels([flag], done, max_storages)
         flags[len(kernels) - 1] = flag, reason
     kernels += _kernels([*results, *(buffer for buffer in operands if buffer.writes)], done, max_storages)
-    slots = {buffer: slot for slot, buffer in enumerate([*operands, *results])}
+    slots = {buffer.memory: slot for slot, buffer in enumerate([*operands, *results])}
     first_temporary = len(slots)
     last_use = {buffer: number for number, kernel in enumerate(kernels) for buffer in kernel.buffers}
-    steps: list[Step] = [Allocate(slots[buffer], buffer.numel, buffer.dtype) for buffer in results]
+    steps: list[Step] = [Allocate(slots[x.memory], x.numel, dtypes.stored(x.dtype)) for x in results]
     # From the first write of an operand on, memory must not run out: these steps follow every allocation.
     writing: list[Step] = []
     for number, (spec, buffers, scalars, patches) in enumerate(kernels):
         for buffer in buffers:
             if buffer not in slots:
                 slots[buffer] = len(slots)
-                steps.append(Allocate(slots[buffer], buffer.numel, buffer.dtype))
+                steps.append(Allocate(slots[buffer], buffer.numel, dtypes.stored(buffer.dtype)))
         launch = Launch(spec, tuple(slots[buffer] for buffer in buffers), tuple(scalars), tuple(patches))
         into = writing if writing or min(launch.written) < len(operands) else steps
         into.append(launch)

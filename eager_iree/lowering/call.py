@@ -122,5 +122,9 @@ class Call:
 
         return substitute((self.args, self.kwargs), replace)
 
+    @property
+    def has_complex_numbers(self) -> bool:
+        return any(type(value) is complex for value in (*self.args, *self.kwargs.values()))
+
     def slots(self, names: Sequence[str]) -> list[int]:
         return [slot.index for slot in self.signature.arguments(names, self.args, self.kwargs)]

@@ -122,7 +122,7 @@ def _frozen(value: Any) -> Hashable:
     kind = type(value)
     if kind is list or kind is tuple:
         return tuple([_frozen(item) for item in value])
-    return repr(value) if kind is float or kind is bool else value
+    return repr(value) if kind is float or kind is bool or kind is complex else value
 
 
 def _ask(miniature: Miniature, operands: list[Meta], numbers: Sequence[Number]) -> Description:

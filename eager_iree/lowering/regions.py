@@ -47,12 +47,14 @@ def lower_region(members: list[Member], inputs: list[int], live: list[int]) -> F
 
 
 class _Held(NamedTuple):
-    """What a storage holds from element `offset` on: `value`, laid out with `strides`."""
+    """What a storage holds from element `offset` on: `value`, laid out with `strides`. These and `meta` are in reals,
+    and `tensor` has the last two as the op gave them."""
 
     value: Expr
     strides: st.Shape
     offset: int
     meta: Meta
+    tensor: tuple[Meta, int]
 
 
 class _Tracer:
@@ -88,11 +90,11 @@ class _Tracer:
                     self._hold(*(places[next(targets)] if lowered.outputs.targets else (next(free), 0)), meta, value)
         results: list[Buffer] = []
         for slot in self._live:
-            results.append(rules.store_fresh(self._held[slot].value, self._held[slot].meta, results))
+            results.append(rules.store_fresh(self._held[slot].value, self._held[slot].tensor[0], results))
         for slot, buffer in self._buffers.items():
             if slot in self._held:
                 held = self._held[slot]
-                rules.store(held.value, rules.load(buffer, held.meta, held.offset))
+                rules.store(held.value, rules.load(buffer, *held.tensor))
         name = " + ".join(dict.fromkeys(member.lowered.call.signature.name for member in self._members))
         buffers = [self._buffers[slot] for slot in self._inputs]
         return Fused(assemble(name, buffers, results, [], self._max_storages), self._inputs + self._live)
@@ -139,6 +141,8 @@ class _Tracer:
     def _finer_shape(self, lowered: Lowered, keys: list[tuple[tuple[int, int], Meta]]) -> st.Shape | None:
         if not _is_pointwise(lowered) or len(lowered.outputs.results) != 1 or 0 in lowered.outputs.shape:
             return None
+        if any(meta and meta.dtype.is_complex for meta in (*lowered.outputs.results, *(meta for _, meta in keys))):
+            return None
         for (slot, offset), meta in keys:
             held = self._held.get(slot)
             if held is not None and (held.meta, held.offset) == (meta, offset) and meta.shape == lowered.outputs.shape:
@@ -152,20 +156,21 @@ class _Tracer:
         if value is None:
             if slot in self._numbers or slot in self._held:
                 return
-            value = rules.load(Buffer(st.span(meta.shape, meta.strides), meta.dtype), meta)
+            value = rules.load(rules.blank_storage(meta), meta)
+        tensor, (meta, offset) = (meta, offset), rules.as_reals(meta, offset)
         strides = meta.strides
         if value.shape != meta.shape and value.numel() == math.prod(meta.shape):
             found = st.reshaped(meta.shape, meta.strides, value.shape)
             value, strides = (value.reshape(*meta.shape), strides) if found is None else (value, found)
         else:
             value = value.expand(meta.shape)
-        self._held[slot] = _Held(value, strides, offset, meta)
+        self._held[slot] = _Held(value, strides, offset, meta, tensor)
 
     def _read(self, slot: int, offset: int, meta: Meta, consumer_shape: st.Shape) -> Expr:
         held = self._held.get(slot)
         if held is None:
             return rules.load(self._buffers[slot], meta, offset)
-        value = held.value
+        value, (meta, offset) = held.value, rules.as_reals(meta, offset)
         same = offset == held.offset and meta in (held.meta, Meta(value.shape, held.strides, value.dtype))
         if 0 in meta.shape:
             return Expr.blank(meta.shape, meta.dtype)

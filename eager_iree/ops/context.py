@@ -3,7 +3,8 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -12,14 +13,16 @@ from ..core.device import Capabilities
 from ..core.spec import Kind
 from ..core.storage import Meta
 from ..graph.expr import Expr
+from ..graph.pairs import Complex
 
 
 @dataclasses.dataclass
 class Tracing:
-    """`in_place` is the operand that an in-place op updates."""
+    """`function` is that of the call's rule, and `in_place` the operand that an in-place op updates."""
 
+    function: Callable[..., Any]
     results: Sequence[Meta | None]
-    in_place: Expr | None
+    in_place: Expr | Complex | None
     capabilities: Capabilities
     default_dtype: torch.dtype
     checks: list[tuple[Expr, str]] = dataclasses.field(default_factory=list)
@@ -35,6 +38,20 @@ def tracing(call: Tracing) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+def real_rule() -> Callable[..., Any]:
+    """For a function that stands in for it on complex numbers."""
+    return _current.get().function
+
+
+def of_part(name: str) -> contextlib.AbstractContextManager[None]:
+    """Inside, a rule for reals computes the ``real`` or ``imag`` part of the results. Only the first has guards."""
+    call = _current.get()
+    results = [meta and meta._replace(dtype=meta.dtype.to_real()) for meta in call.results]
+    is_stored = isinstance(call.in_place, Complex) and call.in_place.in_memory() is not None
+    in_place, checks = getattr(call.in_place, name) if is_stored else None, call.checks if name == "real" else []
+    return tracing(dataclasses.replace(call, results=results, in_place=in_place, checks=checks))
 
 
 def result(number: int = 0) -> Meta:

@@ -25,6 +25,7 @@ borrow(
     _unsafe_masked_index _unsafe_masked_index_put_accumulate
     """,
     data_dependent=True,
+    takes_complex=True,
 )
 # What these do depends neither on their operands' offsets nor on the size of their storages.
 borrow(
@@ -36,16 +37,17 @@ borrow(
     _reshape_copy rot90 diag_embed block_diag _chunk_cat dist
     """,
     data_dependent=True,
+    takes_complex=True,
     one_program=True,
 )
-borrow(internals.explicit_kernel, "narrow_copy", one_program=True)
+borrow(internals.explicit_kernel, "narrow_copy", one_program=True, takes_complex=True)
 
 
 def _as_on_cpu(*ops: Op) -> None:
     """Registers PyTorch's definition of these very overloads, in place or not."""
     for op in ops:
         if kernel := internals.explicit_kernel(op):
-            composite(op, data_dependent=True)(kernel)
+            composite(op, data_dependent=True, takes_complex=True)(kernel)
 
 
 _as_on_cpu(aten.softmax.int_out, aten.log_softmax.int_out, aten.polygamma_.default)

@@ -61,14 +61,14 @@ def flat_places(mask: Tensor) -> Tensor:
     return _places(mask.reshape(-1)).squeeze(1)
 
 
-@composite(aten.nonzero, data_dependent=True)
+@composite(aten.nonzero, data_dependent=True, takes_complex=True)
 def nonzero(x: Tensor) -> Tensor:
     """PyTorch lays it out by columns."""
     count = int(torch.count_nonzero(x))
     return torch.nonzero_static(x, size=count, out=torch.empty_strided((count, x.ndim), (1, count), dtype=torch.int64))
 
 
-@composite(aten.masked_select, data_dependent=True)
+@composite(aten.masked_select, data_dependent=True, takes_complex=True)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not torch.bool:
         raise Unsupported("its mask is not boolean")
@@ -107,7 +107,7 @@ def _without_masks(x: Tensor, indices: Sequence[Any]) -> list[Tensor | None]:
     return expanded
 
 
-@composite(aten.index.Tensor, data_dependent=True, when=_has_mask)
+@composite(aten.index.Tensor, data_dependent=True, takes_complex=True, when=_has_mask)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     return aten.index(x, _without_masks(x, indices))
 
@@ -122,10 +122,12 @@ def _index_put(in_place: bool, x: Tensor, indices: Sequence[Any], values: Tensor
     return aten.index_put_(target, _without_masks(x, indices), values, accumulate)
 
 
-composite(*INDEX_PUTS, data_dependent=True, when=_has_mask)(functools.partial(_index_put, False))
-composite(*INDEX_PUTS_IN_PLACE, data_dependent=True, when=_has_mask)(functools.partial(_index_put, True))
+composite(*INDEX_PUTS, data_dependent=True, takes_complex=True, when=_has_mask)(functools.partial(_index_put, False))
+composite(*INDEX_PUTS_IN_PLACE, data_dependent=True, takes_complex=True, when=_has_mask)(
+    functools.partial(_index_put, True)
+)
 
 
-@composite(aten.equal, data_dependent=True)
+@composite(aten.equal, data_dependent=True, takes_complex=True)
 def equal(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and bool(a.eq(b).all())

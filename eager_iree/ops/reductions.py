@@ -104,7 +104,7 @@ rule(aten.cumsum, any_size=True)(lambda x, dim, dtype: _scanned(x, "cumsum", dim
 rule(aten.cumprod, any_size=True)(lambda x, dim, dtype: _scanned(x, "cumprod", dim))
 
 
-def _doubling_scan(state: Sequence[Expr], dim: int, merge: Callable[..., Sequence[Expr]]) -> Sequence[Expr]:
+def doubling_scan(state: Sequence[Expr], dim: int, merge: Callable[..., Sequence[Expr]]) -> Sequence[Expr]:
     """A scan by any associative `merge(*earlier, *later)`, in one launch for each doubling of its reach."""
     shape = state[0].shape
     place = arange(shape[dim], dim, len(shape))
@@ -138,7 +138,7 @@ def running_extreme(x: Expr, dim: int, kind: str) -> Sequence[Expr]:
     x = at_least_1d(x).widen()
     if has_routines():
         return tuple(_along_rows("running_extreme", dim, [x], [x.dtype, torch.int64], kind))
-    return tuple(_doubling_scan([x, grid(x.shape)[dim]], dim, merge))
+    return tuple(doubling_scan([x, grid(x.shape)[dim]], dim, merge))
 
 
 rule(aten.cummax, any_size=True)(lambda x, dim: running_extreme(x, dim, "max"))
@@ -152,7 +152,7 @@ def logcumsumexp(x: Expr, dim: int) -> Expr:
 
     x = at_least_1d(x).widen()
     if not has_routines():
-        return _doubling_scan([x], dim, lambda a, b: [a.maximum(b) + log1p(ratio(a, b))])[0]
+        return doubling_scan([x], dim, lambda a, b: [a.maximum(b) + log1p(ratio(a, b))])[0]
     # Sums are kept relative to the greatest value so far, and without that value's own term.
     rows = x.movedim(dim, -1)
     first = full((*rows.shape[:-1], 1), -math.inf, x.dtype)
@@ -183,10 +183,12 @@ def norm(x: Expr, order: float | None, dim: Dims = None, keepdim: bool = False, 
     return vector_norm(x, 2 if order is None else order, dim, keepdim)
 
 
-@rule(aten.renorm, any_size=True)
-def renorm(x: Expr, order: float, dim: int, limit: float) -> Expr:
+def renorm_factor(x: Expr, order: float, dim: int, limit: float) -> Expr:
     size = vector_norm(x, order, [other for other in range(x.ndim) if other != dim % x.ndim], True)
-    return x * where(size > limit, limit / (size + 1e-7), 1)
+    return where(size > limit, limit / (size + 1e-7), 1)
+
+
+rule(aten.renorm, any_size=True)(lambda x, *settings: x * renorm_factor(x, *settings))
 
 
 @rule(aten.aminmax, any_size=True)

@@ -80,6 +80,8 @@ class Rule:
         one_program: the composite's ops depend only on its operands' layouts and its other arguments, not on
             offsets or values. They are then recorded once, fused, and repeated as one program.
         prologue: with `fuse`, the op starts a region, which a product or convolution of its result may join.
+        takes_complex: `function` is right for complex tensors too, which a rule gets as `Complex`. Another rule may
+            have a function `for_complex`.
         when: the rule applies only if this holds for the call's arguments. It may not look at the values of
             tensors, nor tell apart dynamic numbers of one class.
         definition: for an op that is not ATen's, what the upstream lowering runs instead: a function of tensors.
@@ -92,12 +94,14 @@ class Rule:
     data_dependent: bool = False
     one_program: bool = False
     prologue: bool = False
+    takes_complex: bool = False
     shape: Callable[..., Sequence[int]] | None = None
     when: Callable[..., bool] | None = None
     definition: Callable[..., Any] | None = None
 
 
 _table: dict[Op | OpPacket, list[Rule]] = {}
+_for_complex: dict[Op | OpPacket, Callable[..., Any]] = {}
 
 
 def rule(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
@@ -119,6 +123,20 @@ def rule(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
 def composite(*ops: Op | OpPacket, **traits: Any) -> Callable[[F], F]:
     """Registers a function of tensors. Each op in it runs on the device, factories included."""
     return rule(*ops, composite=True, **traits)
+
+
+def for_complex(*ops: Op | OpPacket) -> Callable[[F], F]:
+    """Registers what replaces the function of these ops' rules in a call with a complex operand, number or result."""
+
+    def register(function: F) -> F:
+        _for_complex.update({op.whole if isinstance(op, _Lenient) else op: function for op in ops})
+        return function
+
+    return register
+
+
+def complex_function(form: Op, found: Rule) -> Callable[..., Any] | None:
+    return found.function if found.takes_complex else _for_complex.get(form) or _for_complex.get(form.overloadpacket)
 
 
 def natively(*operands: torch.Tensor) -> contextlib.AbstractContextManager:

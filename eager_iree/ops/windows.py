@@ -97,7 +97,7 @@ def open_windows(x: Expr, geometry: Geometry) -> tuple[Expr, tuple[Bound, ...]]:
         steps[dim], steps[dim + rank] = stride, dilation
         bounds.append(Bound(Place(None, -padding, st.significant(shape, steps)), x.shape[dim], step))
         offset, moves[dim], moves[dim + rank] = offset - padding * step, stride * step, dilation * step
-    return Expr.leaf("load", x.dtype, shape, Place(x.attr.buffer, offset, tuple(moves))), tuple(bounds)
+    return Expr.leaf("load", x.dtype, shape, x.attr._replace(offset=offset, strides=tuple(moves))), tuple(bounds)
 
 
 def windows(

@@ -27,6 +27,10 @@ class Tolerances(NamedTuple):
     atol: float | None
 
 
+def _widest(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+
+
 def _typical_size(values: torch.Tensor) -> float:
     """A median, since attention masks fill tensors with the largest numbers there are."""
     sizes = values.abs()
@@ -51,26 +55,25 @@ def compare(
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (actual, expected))
         return Difference(math.inf, f"the result is {found}, not {wanted}")
-    if expected.is_complex():
-        return None  # Kernels do not compute in complex numbers: PyTorch did.
-    if expected.dtype not in _RTOL:
+    real = expected.dtype.to_real()
+    if real not in _RTOL:
         wrong = actual != expected
         if expected.is_floating_point():
             wrong &= ~(actual.isnan() & expected.isnan())
         return _describe(actual, expected, wrong, 0.0, 0.0)
     by_default = rtol is None and atol is None
-    got, want = actual.double(), expected.double()
-    rtol = _RTOL[expected.dtype] if rtol is None else rtol
+    got, want = _widest(actual), _widest(expected)
+    rtol = _RTOL[real] if rtol is None else rtol
     wrong = ~torch.isclose(got, want, rtol, atol or 0.0, equal_nan=True)
     if atol is None and wrong.any():
-        atol = _RTOL[expected.dtype] * _typical_size(want) + _DENORMAL[expected.dtype]
+        atol = _RTOL[real] * _typical_size(want) + _DENORMAL[real]
         wrong = ~torch.isclose(got, want, rtol, atol, equal_nan=True)
-    if wrong.any() and expected.dtype is not torch.float64 and (truth := exact()) is not None:
+    if wrong.any() and real is not torch.float64 and (truth := exact()) is not None:
         wrong &= ~((got - truth).abs() <= (want - truth).abs()) | ~truth.isfinite()
-        wrong &= ~torch.isclose(got, truth.double(), rtol, atol or 0.0, equal_nan=True)
+        wrong &= ~torch.isclose(got, _widest(truth), rtol, atol or 0.0, equal_nan=True)
     if by_default and wrong.any():
         for other in neighbours():
-            spread = (other.double() - want).abs().nan_to_num(0.0, 0.0)
+            spread = (_widest(other) - want).abs().nan_to_num(0.0, 0.0)
             wrong &= ~((got - want).abs() <= 2 * spread)
             if not wrong.any():
                 break
@@ -82,7 +85,7 @@ def _describe(
 ) -> Difference | None:
     if not wrong.any():
         return None
-    errors = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
+    errors = (_widest(actual) - _widest(expected)).abs().nan_to_num(math.inf, math.inf)
     if not expected.is_floating_point():
         errors = errors.clamp(min=1)  # Large integers that differ can be equal as floats.
     errors = errors.where(wrong, -1)

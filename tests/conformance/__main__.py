@@ -28,7 +28,7 @@ from pathlib import Path
 from . import report
 from .expected import surprise
 
-COLUMNS = ("float32", "int64", "bool", "bfloat16", "float64", "gradients", "upstream")
+COLUMNS = ("float32", "int64", "bool", "bfloat16", "float64", "complex64", "gradients", "upstream")
 _FORMS, _MORE_FORMS = "strided,inplace,out,errors,channels_last", "misfits,grown"
 # This many entries are launched before any result is read.
 _GROUP = 16

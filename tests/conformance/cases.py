@@ -56,12 +56,14 @@ def copied(arguments, place):
         if not is_strided(tensor):
             return tensor.detach().clone().requires_grad_(tensor.requires_grad)
         if id(tensor) not in tensors:
-            plain = tensor.detach().resolve_conj().resolve_neg()
+            plain = tensor.detach()
             storage = plain.untyped_storage()
             key = id(storage), plain.dtype
             if key not in storages:
                 storages[key] = storage, place(torch.empty(0, dtype=plain.dtype).set_(storage).clone())
             view = storages[key][1].as_strided(plain.shape, plain.stride(), plain.storage_offset())
+            view = view.conj() if plain.is_conj() else view
+            view = view._neg_view() if plain.is_neg() else view
             tensors[id(tensor)] = view.detach().requires_grad_(tensor.requires_grad)
         return tensors[id(tensor)]
 

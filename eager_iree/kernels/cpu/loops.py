@@ -17,7 +17,7 @@ from .tiles import CpuSchedule, Range, Tiling, for_each_tile
 # Cycles for a vector, of an operation and of an access.
 _OP_CYCLES = dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "erf", "atan", "take"), 20)
 _OP_CYCLES |= {"div": 12, "sqrt": 16, "quotient": 200, "pow": 600, "remainder": 600, "scalar": 0, "const": 0}
-_ACCESS_CYCLES = {"fixed": 0, "unit": 5, "across": 12, "any": 30}
+_ACCESS_CYCLES = {"fixed": 0, "unit": 5, "pair": 6, "across": 12, "any": 30}
 
 
 class Tuning(NamedTuple):
