@@ -6,6 +6,7 @@ from ..core.spec import Grid, Kind, Number, Spec
 from ..core.target import Target
 from .cpu.attention import CpuAttention
 from .cpu.attention_backward import CpuAttentionBackward
+from .cpu.fourier import CpuFourier
 from .cpu.loops import CpuLoops
 from .cpu.low_precision import CpuLowPrecision
 from .cpu.matmul import CpuMatmul
@@ -45,6 +46,7 @@ SCHEDULES: tuple[Schedule, ...] = (
     CpuPaths(),
     CpuBags(),
     CpuJoin(),
+    CpuFourier(),
     GpuElementwise(),
     GpuScatter("columns", adjacent=False),
     GpuScatter("serial", adjacent=True),

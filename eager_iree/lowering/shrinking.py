@@ -425,6 +425,12 @@ def _triangle(m: Miniature) -> None:
     m["row"], m["col"], m["offset"], m.strides = min(rows, 2), min(columns, 2), 0, st.dense(m.shape)
 
 
+@_shrinks("_fft_c2r")
+def _hermitian(m: Miniature) -> None:
+    for dim in range(len(m["self"])):
+        m.cut(Place("self", dim), *([Place("last_dim_size", step=2)] if dim == m["dim"][-1] else []))
+
+
 @_shrinks("empty_permuted")
 def _permuted(m: Miniature) -> None:
     m.rename()

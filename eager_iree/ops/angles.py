@@ -81,7 +81,7 @@ def _few_quarter_turns(x: Expr) -> tuple[Expr, Expr]:
     return where(is_turned, turns, const(0, x.dtype)).to(torch.int32), where(is_turned, angle.to(x.dtype), x)
 
 
-def _turned(turns: Expr, angle: Expr) -> tuple[Expr, Expr]:
+def turned(turns: Expr, angle: Expr) -> tuple[Expr, Expr]:
     terms, square = range(9 if is_double(angle) else 5), angle * angle
     sine = angle * polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(len(terms) + 1)])
@@ -95,11 +95,11 @@ def _turned(turns: Expr, angle: Expr) -> tuple[Expr, Expr]:
 
 
 def sin_and_cos(x: Expr) -> tuple[Expr, Expr]:
-    sine, cosine = _turned(*_quarter_turns(x.abs()))
+    sine, cosine = turned(*_quarter_turns(x.abs()))
     sine = with_sign_of(sine, x)
     if not has_routines():
         return sine, cosine
-    is_large, quick = x.abs() > const(2.0**20, x.dtype), _turned(*_few_quarter_turns(x))
+    is_large, quick = x.abs() > const(2.0**20, x.dtype), turned(*_few_quarter_turns(x))
     return where(is_large, sine, quick[0]), where(is_large, cosine, quick[1])
 
 
@@ -108,7 +108,7 @@ def sin_and_cos_of_pi_times(x: Expr) -> tuple[Expr, Expr]:
     whole = x.round()
     halves = ((x - whole) * 2).round()
     turns = where(is_finite(x), halves, 0).to(torch.int32) + is_odd(whole).widen() * 2
-    return _turned(turns, (x - whole - halves * 0.5) * math.pi)
+    return turned(turns, (x - whole - halves * 0.5) * math.pi)
 
 
 def sinc(x: Expr) -> Expr:
