@@ -2,7 +2,10 @@
 
 Values must be within `torch.testing`'s default tolerance of eager's. Where two orders of rounding differ
 by more, float64 decides: the result may be off by that tolerance plus `_SLACK` times eager's own error.
+On an ill-conditioned sample that error is a matter of luck, so the last resort is its largest on nearby inputs.
 """
+
+import functools
 
 import torch
 from torch.testing._comparison import default_tolerances
@@ -46,20 +49,33 @@ def _names_equal_elements(source, actual, expected):
     return False
 
 
-def _is_as_accurate(entry, actual, expected, exact):
+def _is_as_accurate(entry, actual, expected, exact, nearby=()):
+    """`nearby` has pairs like (`expected`, `exact`), for inputs that are one rounding away."""
     if not isinstance(exact, tuple) or exact[0].shape != actual.shape:
         return False
     rtol, atol = default_tolerances(expected)
     exact = exact[0]
-    theirs = (expected.to(exact.dtype) - exact).abs().nan_to_num(0, 0)
-    if not isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo):
-        theirs = theirs.max()
+
+    def size(x):
+        x = x.abs().nan_to_num(0, 0)
+        return x if isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo) else x.max()
+
+    theirs = size(expected.to(exact.dtype) - exact)
+    # A run that changes half of the digits has crossed a discontinuity, and says nothing about rounding.
+    jump = torch.finfo(expected.dtype).eps ** 0.5 * size(exact)
+    for (narrow, _), (wide, _) in nearby:
+        if narrow.shape == wide.shape == exact.shape:
+            error = size(narrow.to(wide.dtype) - wide)
+            theirs = theirs.maximum(error.where(error.maximum(size(wide - exact)) < jump, 0))
     near = (actual.to(exact.dtype) - exact).abs() <= atol + rtol * exact.abs() + _SLACK * theirs
     return bool(((near & exact.isfinite()) | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
 
 
-def difference(entry, actual, expected, source, in_float64, values=True):
-    """Describes the first difference between two snapshots, if any. `in_float64()` gives a third."""
+def difference(entry, actual, expected, source, in_float64, values=True, nearby=list):
+    """Describes the first difference between two snapshots, if any.
+
+    `in_float64()` gives a third. `nearby()` gives pairs of them, eager's and float64's, for slightly moved inputs.
+    """
     if len(actual) != len(expected):
         return f"{len(actual)} results, not {len(expected)}"
     for number, (ours, theirs) in enumerate(zip(actual, expected)):
@@ -80,9 +96,13 @@ def difference(entry, actual, expected, source, in_float64, values=True):
         except AssertionError as error:
             if ours.dtype is torch.int64 and entry.name in _ANY_OF_EQUALS:
                 excused = _names_equal_elements(source, ours, theirs)
+            elif (ours.is_floating_point() or ours.is_complex()) and len(exact := in_float64()) == len(actual):
+                is_as_accurate = functools.partial(_is_as_accurate, entry, ours, theirs, exact[number])
+                excused = is_as_accurate() or is_as_accurate(
+                    [(narrow[number], wide[number]) for narrow, wide in nearby() if len(narrow) == len(actual)]
+                )
             else:
-                exact = in_float64() if ours.is_floating_point() or ours.is_complex() else []
-                excused = len(exact) == len(actual) and _is_as_accurate(entry, ours, theirs, exact[number])
+                excused = False
             if not excused:
                 return f"result {number}: {' '.join(str(error).split())}"
     return None

@@ -29,6 +29,7 @@ from .cases import ENTRIES, cases_of, copied, tensors_in
 from .compare import difference, snapshot
 
 FORMS = ("strided", "inplace", "out", "errors", "channels_last")
+_NEARBY_RUNS = 8
 
 
 def _run(case, place, arguments=None):
@@ -45,16 +46,35 @@ def _is_placed(tensor):
     return isinstance(tensor, eager_iree.TorchMLIRTensor) or tensor.device.type == "iree"
 
 
-def _in_float64(case):
-    def widen(x):
-        if isinstance(x, torch.dtype):
-            return torch.float64 if x.is_floating_point else x
-        return (
-            x.detach().double().requires_grad_(x.requires_grad) if torch.is_tensor(x) and x.is_floating_point() else x
-        )
+def _widened(x):
+    if isinstance(x, torch.dtype):
+        return torch.complex128 if x.is_complex else torch.float64 if x.is_floating_point else x
+    if not torch.is_tensor(x) or _widened(x.dtype) is x.dtype:
+        return x
+    return x.detach().to(_widened(x.dtype)).requires_grad_(x.requires_grad)
 
-    outcome = _run(case, widen, tree_map(widen, case.arguments))
+
+def _in_float64(case):
+    outcome = _run(case, _widened, tree_map(_widened, case.arguments))
     return [] if isinstance(outcome, Exception) else snapshot(outcome)
+
+
+def _nearby(case):
+    """Pairs of snapshots, eager's and float64's, each for inputs that are moved by one rounding."""
+    generator, pairs = torch.Generator().manual_seed(0), []
+
+    def move(x):
+        if not (x.is_floating_point() or x.is_complex()):
+            return x
+        noise = torch.empty(x.shape, dtype=torch.float64).uniform_(-1, 1, generator=generator)
+        return (_widened(x) * (1 + noise * torch.finfo(x.dtype).eps)).to(x.dtype)
+
+    for _ in range(_NEARBY_RUNS):
+        moved = case._replace(arguments=copied(case.arguments, move))
+        outcome, exact = _run(moved, lambda x: x), _in_float64(moved)
+        if not isinstance(outcome, Exception) and len(narrow := snapshot(outcome)) == len(exact):
+            pairs.append((narrow, exact))
+    return pairs
 
 
 def _describe(outcome):
@@ -149,8 +169,8 @@ class Trial:
         except Exception as error:  # A deferred op failed.
             self._late_errors.append(error)
             return f"reading its results gives {_describe(error)}"
-        exact = functools.cache(lambda: _in_float64(case))
-        return difference(self.entry, actual, snapshot(expected), case.arguments[0], exact, self._values)
+        exact, nearby = functools.cache(lambda: _in_float64(case)), functools.cache(lambda: _nearby(case))
+        return difference(self.entry, actual, snapshot(expected), case.arguments[0], exact, self._values, nearby)
 
     def _worker(self, case):
         """The status that one valid case earns. It runs again, so that its own launches can be counted."""

@@ -40,10 +40,6 @@ one that runs on IREE.
 *In strict mode* is the share of IREE, view and noise. Entries that compute with random numbers take them from
 PyTorch's generator on the host, as the notes say.
 
-The verdict on `linalg.householder_product`'s gradient depends on the processor. Its sample is ill-conditioned: with
-inputs moved by one rounding, eager's median error is 0.019 and ours 0.018, in values up to 862. On an AMD Zen 3,
-eager happens to come within 0.003 on the sample itself, and our 0.014 counts as wrong.
-
 ## The upstream lowering
 
 The column `upstream` is float32 on the [upstream lowering](lowerings.md), so it is a scorecard of the installed
@@ -70,8 +66,13 @@ It runs on a NumPy backend, compares no values, and plans every call as it would
 `grown` tiles the operands of samples and of invalid calls, and `misfits` changes one operand's length or dtype.
 
 Values must be within the default tolerance of `torch.testing.assert_close`. Failing that, they are compared with
-eager in float64, and may be off by that tolerance plus four times eager's own error. Uninitialised results are
-compared by metadata. Among equal elements, `sort`, `topk`, `kthvalue` and `mode` may name another than eager does.
+eager in float64, and may be off by that tolerance plus four times eager's own error. On an ill-conditioned sample that
+error is a matter of luck. So the last resort is its largest over eight runs with inputs moved by one rounding, each
+against float64 on the same inputs. A run that changes half of a result's digits has met a discontinuity, and is
+left out.
+
+Uninitialised results are compared by metadata. Among equal elements, `sort`, `topk`, `kthvalue` and `mode` may name
+another than eager does.
 The strides of `ormqr`'s gradients are not compared: PyTorch uses another formula for any tensor subclass.
 
 ## Entries
