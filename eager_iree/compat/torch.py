@@ -84,6 +84,14 @@ def explicit_kernel(op: Op) -> Callable[..., Any] | None:
     return _kernel(op, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
 
 
+def python_kernel(op: Op) -> Callable[..., Any] | None:
+    """The kernel that a library's op runs on the CPU, if that is written in Python."""
+    for key in (_Key.CPU, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional):
+        if (kernel := _kernel(op, key)) is not None:
+            return kernel if f"{op.name().replace('::', '/')}/{key.name}" in torch.library._impls else None
+    return None
+
+
 def decomposition(op: Op) -> Callable[..., Any] | None:
     from torch._decomp import decomposition_table
 
@@ -177,6 +185,14 @@ def bypasses_subclasses() -> bool:
 def tracking_views() -> contextlib.AbstractContextManager:
     """Inside `__torch_dispatch__`, lets views share their base's version counter, and writes advance it."""
     return torch._C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False)
+
+
+@contextlib.contextmanager
+def resolving_lazy_views() -> Iterator[None]:
+    """Inside `__torch_dispatch__`, lets ops see the conjugate and negative bits of their operands again."""
+    allow = torch._C._SetExcludeDispatchKeyGuard
+    with allow(_Key.Conjugate, False), allow(_Key.Negative, False):
+        yield
 
 
 # Where `is_profiling` looks: a namespace, and a name in it.
@@ -291,6 +307,19 @@ def _swap_fields(first: torch.UntypedStorage, second: torch.UntypedStorage) -> N
     if (a[4], b[4]) != (first.nbytes(), second.nbytes()):
         raise RuntimeError(f"eager_iree does not know how torch {torch.__version__} lays out a storage")
     a[:], b[:] = list(b), list(a)
+
+
+# How PyTorch's error starts when it refuses a pointer.
+NO_POINTER = "Cannot access data pointer"
+
+
+def refuse_any_pointer(tensor: torch.Tensor) -> None:
+    """Extends `refuse_pointer` to pointers for reading. Only CUDA builds bind the setter of that flag, which follows
+    the two that `refuse_pointer` sets in `c10::StorageImpl`."""
+    storage = own_storage(tensor)
+    flags = (ctypes.c_uint8 * 3).from_address(storage._cdata + 59)
+    if flags[:] == [1, 1, 0]:
+        flags[2] = 1
 
 
 def is_tracing_ops() -> bool:

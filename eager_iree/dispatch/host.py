@@ -117,7 +117,7 @@ def run_on_host(
 ) -> Any:
     """With `overwrites`, the op does not read what it writes. `on_success` runs before anything changes."""
     written = signature.arguments(signature.written, args, kwargs)
-    with internals.unobserved():
+    with internals.unobserved(), internals.resolving_lazy_views():
         mirror = Mirror((args, kwargs), written, overwrites)
         host_args, host_kwargs = mirror.on_host((args, kwargs))
         results = interrupts.interruptible(lambda: signature.op(*host_args, **host_kwargs))
@@ -134,15 +134,15 @@ def rehearse(signature: Signature, args: Any, kwargs: Any) -> tuple[Any, tuple, 
     written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved():
         copies: dict[int, torch.Tensor] = {}
-        plain = list(filter(_is_plain, flatten((args, kwargs))))
-        for tensor in filter(_is_plain, written):
+        plain = list(filter(is_plain, flatten((args, kwargs))))
+        for tensor in filter(is_plain, written):
             copies |= _copied_together([tensor, *(other for other in plain if overlap(tensor, other))])
         args, kwargs = substitute((args, kwargs), lambda value: copies.get(id(value), value))
         args, kwargs = Mirror((args, kwargs), written).on_host((args, kwargs))
         return signature.op(*args, **kwargs), args, kwargs
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, DeviceTensor) and is_strided_cpu(value)
 
 

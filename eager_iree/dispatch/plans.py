@@ -20,6 +20,7 @@ from ..native.interface import NativeProgram
 from ..ops.registry import Unsupported, bind
 from . import host, recording, teaching, transfer, views
 from .composite import CompositePlan, Dispatch
+from .custom import BodyPlan
 from .jobs import Job, Origin
 from .queue import queue
 from .recorded import RecordingPlan
@@ -187,6 +188,8 @@ class Planner:
 
     def _make_by_rule(self, call: Call, invocation: Invocation) -> Plan:
         signature, args, kwargs = call.signature, invocation.args, invocation.kwargs
+        if not signature.rules and signature.op.namespace != "aten" and internals.python_kernel(signature.op):
+            return BodyPlan(call.device, self._dispatch)
         positional, named = bind(signature.op, signature.form, args, kwargs)
         call.rule = next((r for r in signature.rules if r.when is None or r.when(*positional, **named)), None)
         is_upstream = call.device.capabilities.lowering == "upstream"

@@ -17,6 +17,7 @@ from ..control import synchronize
 from ..core import dtypes
 from ..core.storage import usable
 from ..counters import counters
+from ..dispatch.custom import refuse_memory
 from ..dispatch.dispatcher import dispatch
 from ..dispatch.reading import to_host
 from ..dispatch.wrapper import DeviceTensor, new_tensor, rebind, whole_tensor
@@ -104,6 +105,7 @@ class TorchMLIRTensor(DeviceTensor):
     @interrupts.held
     def numpy(self, *, force: bool = False) -> Any:
         """A copy. Only under `run`, whose script takes the tensor for a plain one, does the array share its values."""
+        refuse_memory()
         if process.runs_script:
             counters.host_reads += 1
             return memory.array(self, force)
@@ -111,6 +113,7 @@ class TorchMLIRTensor(DeviceTensor):
             return self._read().requires_grad_(self.requires_grad).numpy(force=force)
 
     def __dlpack__(self, **kwargs: Any) -> Any:  # type: ignore[override]
+        refuse_memory()
         if not process.runs_script:
             if kwargs.get("copy") is False:
                 raise BufferError("a tensor on an IREE device can only be exported as a copy")
@@ -121,6 +124,7 @@ class TorchMLIRTensor(DeviceTensor):
             return plain.__dlpack__(**kwargs)
 
     def untyped_storage(self) -> torch.UntypedStorage:
+        refuse_memory()
         return memory.storage_object(self._view.storage, self._view.layout.device)
 
     def data_ptr(self) -> int:
@@ -137,6 +141,7 @@ class TorchMLIRTensor(DeviceTensor):
         return memory.is_between_processes(self._view.storage)
 
     def _update_on_host(self, method: Callable[..., Any], *args: Any) -> Any:
+        refuse_memory()
         if self.requires_grad:
             raise RuntimeError(f"Can't call {method.__name__}() on Variable that requires grad. Detach it first.")
         return self.copy_(method(self._read(), *(x._read() if isinstance(x, TorchMLIRTensor) else x for x in args)))

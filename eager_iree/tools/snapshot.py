@@ -43,7 +43,7 @@ def computes(op: Op) -> bool:
     """Whether the op gives values that PyTorch would give again."""
     name = internals.base_name(op)
     skipped = name in _NO_VALUES | _READ_SCRATCH | ops.RANDOM | ops.VIEWS or torch.Tag.inplace_view in op.tags
-    # Another library's op runs in PyTorch, and may not be safe to run twice.
+    # Another library's op may not be safe to run twice.
     return op.namespace in ("aten", "prims") and not (skipped or op.is_view)
 
 

@@ -21,7 +21,7 @@ def backend(request):
 
 @torch.library.custom_op("five_methods::reverse_", mutates_args=["x"])
 def reverse_(x: torch.Tensor) -> None:
-    x.copy_(x.flip(0))
+    x.numpy()[:] = x.numpy()[::-1]
 
 
 def test_it_defines_only_the_abstract_methods(backend):

@@ -1,4 +1,4 @@
-"""Fallbacks, strict mode, options and counts. A custom op stands for any op that has no rule."""
+"""Fallbacks, strict mode, options and counts. A custom op that computes on the host stands for any fallback."""
 
 import warnings
 
@@ -10,19 +10,25 @@ from eager_iree import FallbackWarning, UnsupportedOpError, options, stats, wrap
 
 from ..semantics.runner import check_case
 
+
+def on_host(x):
+    x.data_ptr()
+    return x
+
+
 _library = torch.library.Library("fallback_test", "DEF")
 _library.define("triple(Tensor x) -> Tensor")
 _library.define("bump_(Tensor(a!) x, Tensor by) -> Tensor(a!)")
 _library.define("tail(Tensor(a) x) -> Tensor(a)")
-_library.impl("triple", lambda x: x * 3, "CPU")
-_library.impl("bump_", lambda x, by: x.add_(1).add_(by), "CPU")
-_library.impl("tail", lambda x: x[1:], "CPU")
+_library.impl("triple", lambda x: on_host(x) * 3, "CPU")
+_library.impl("bump_", lambda x, by: on_host(x).add_(1).add_(by), "CPU")
+_library.impl("tail", lambda x: on_host(x)[1:], "CPU")
 ops = torch.ops.fallback_test
 
 
 def test_a_fallback_warns_once_and_is_counted_each_time(fuse):
     x = wrap(torch.ones(2))
-    with options(strict=False), pytest.warns(FallbackWarning, match="triple.*no rule") as caught:
+    with options(strict=False), pytest.warns(FallbackWarning, match="triple.*on the host") as caught:
         y = ops.triple(ops.triple(x + 1))
     assert [warning.filename for warning in caught] == [__file__]
     assert type(y) is eager_iree.TorchMLIRTensor and y.tolist() == [18, 18]
@@ -58,7 +64,7 @@ def test_a_fallback_keeps_aliasing(fuse):
 def test_strict_mode_raises_and_changes_nothing(fuse):
     x, plain = wrap(torch.ones(2)), torch.ones(2)
     for target in (x, plain):
-        with pytest.raises(UnsupportedOpError, match=r"fallback_test\.bump_.*no rule"):
+        with pytest.raises(UnsupportedOpError, match=r"fallback_test\.bump_.*cannot run"):
             ops.bump_(target, x)
     assert x.tolist() == plain.tolist() == [1, 1] and not stats().fallbacks
 
