@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -37,13 +37,6 @@ class Complex:
     def of_pairs(cls, x: Expr) -> Complex:
         """As `view_as_complex`."""
         return cls(x.part(0), x.part(1))
-
-    @classmethod
-    def blank(cls, shape: Sequence[int], dtype: torch.dtype, strides: st.Shape | None = None) -> Complex:
-        """A temporary of this real dtype, laid out as a complex tensor is."""
-        doubled = [2 * stride for stride in (st.dense(shape) if strides is None else strides)]
-        whole = Expr.blank((*shape, 2), dtype, (*doubled, 1))
-        return cls.of_pairs(Expr.leaf("load", dtype, whole.shape, whole.attr._replace(pairs=True)))
 
     @property
     def shape(self) -> st.Shape:

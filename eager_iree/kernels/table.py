@@ -6,6 +6,7 @@ from ..core.spec import Grid, Kind, Number, Spec
 from ..core.target import Target
 from .cpu.attention import CpuAttention
 from .cpu.attention_backward import CpuAttentionBackward
+from .cpu.factoring import CpuCholesky, CpuLu, CpuQr
 from .cpu.fourier import CpuFourier
 from .cpu.loops import CpuLoops
 from .cpu.low_precision import CpuLowPrecision
@@ -15,6 +16,7 @@ from .cpu.ordering import CpuSelect, CpuSort
 from .cpu.quantized import CpuQuantized
 from .cpu.running import CpuCompact, CpuPaths, CpuRecurrence, CpuRunningExtreme
 from .cpu.stencil import CpuStencil
+from .cpu.substitution import CpuSubstitute, CpuSwapRows
 from .gpu.attention import GpuAttention
 from .gpu.attention_backward import GpuAttentionBackward
 from .gpu.elementwise import GpuElementwise
@@ -47,6 +49,11 @@ SCHEDULES: tuple[Schedule, ...] = (
     CpuBags(),
     CpuJoin(),
     CpuFourier(),
+    CpuCholesky(),
+    CpuLu(),
+    CpuQr(),
+    CpuSubstitute(),
+    CpuSwapRows(),
     GpuElementwise(),
     GpuScatter("columns", adjacent=False),
     GpuScatter("serial", adjacent=True),

@@ -431,6 +431,12 @@ def _hermitian(m: Miniature) -> None:
         m.cut(Place("self", dim), *([Place("last_dim_size", step=2)] if dim == m["dim"][-1] else []))
 
 
+@_shrinks("linalg_cholesky_ex linalg_lu_factor_ex linalg_inv_ex _linalg_solve_ex")
+def _factorisation(m: Miniature) -> None:
+    m["check_errors"] = False  # A blank matrix is singular.
+    m.rename()
+
+
 @_shrinks("empty_permuted")
 def _permuted(m: Miniature) -> None:
     m.rename()

@@ -82,10 +82,13 @@ def has_quantized_kernels() -> bool:
     return _current.get().capabilities.quantized
 
 
+def is_tuned() -> bool:
+    return _current.get().capabilities.lowering == "tuned"
+
+
 def has_routines() -> bool:
     """Whether the call runs on the CPU's own schedules. They have routines, and skip the unused side of a `where`."""
-    capabilities = _current.get().capabilities
-    return "routine" in capabilities.kinds and capabilities.lowering == "tuned"
+    return has_kernel("routine") and is_tuned()
 
 
 def default_dtype() -> torch.dtype:

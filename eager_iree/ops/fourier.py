@@ -94,7 +94,7 @@ def _by_convolution(x: Expr, way: _Way, parts: int) -> Expr:
     if length > _MOST_ROUGH:
         raise Unsupported(f"a length with a prime factor above {MOST_PRIME} may be at most {_MOST_ROUGH:,}")
     span = _smooth_length(2 * length - 1)
-    chirp = {"period": 2 * length, "span": span}
+    chirp: dict[str, Any] = {"period": 2 * length, "span": span}
     padded, taps, product = (_blank((count, span), x) for count in (rows, 1, rows))
     out, anything = _blank((rows, length), x, parts), x.narrow(0, 0, 1).narrow(1, 0, 1)
     each_element(way.step(Mode.CHIRPED, last=False, **chirp), x, padded.narrow(1, 0, length))
@@ -142,7 +142,7 @@ def _hermitian_rows(x: Expr, way: _Way, length: int) -> Expr:
 
 
 def _along(x: Expr, dim: int, way: _Way, length: int, parts: int, order: Sequence[int]) -> Expr:
-    """A transform of `length` points along `dim`, with a result of so many `parts`, laid out in `order` if it can be."""
+    """A transform of `length` points along `dim`, with a result of so many `parts`, in `order` if it can be."""
     is_real = x.shape[-1] == 1 or parts == 1
     shape = [*x.shape[:-1]]
     shape[dim] = length // 2 + 1 if x.shape[-1] == 1 else length

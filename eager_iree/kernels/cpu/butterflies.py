@@ -2,11 +2,12 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 
 from ...core.fourier import MOST_POINTS
 from ..builder import Register
-from .reals import Pair, Real
+from .reals import Held, Pair, Real
 from .routine import Array, Code, Index
 
 # These are written out, and tried in this order. Any other prime takes a loop.
@@ -38,13 +39,12 @@ def root(turns: Real, period: Real, element: str) -> Pair:
 
 def unfolded(x: Pair, mirrored: Pair, turn: Pair) -> Pair:
     """A point of a real row's transform, from two of the transform of its pairs."""
-    return folded(x, mirrored, turn).scaled(0.5)
+    return folded(x, mirrored, turn) * 0.5
 
 
 def folded(x: Pair, mirrored: Pair, turn: Pair) -> Pair:
     """The way back from `unfolded`, for conjugates. It has the same form."""
-    even, odd = x.plus(mirrored.conj()), x.minus(mirrored.conj())
-    return even.plus(odd.times(turn).over_i())
+    return x + mirrored.conj() + ((x - mirrored.conj()) * turn).over_i()
 
 
 def _butterfly(x: Sequence[Pair]) -> list[Pair]:
@@ -56,20 +56,20 @@ def _butterfly(x: Sequence[Pair]) -> list[Pair]:
     even, odd = _butterfly(x[::2]), _butterfly(x[1::2])
     for k in range(1, count // 2):
         quarters, is_between = divmod(8 * k // count, 2)
-        odd[k] = odd[k].plus(odd[k].over_i()).scaled(math.sqrt(0.5)) if is_between else odd[k]
+        odd[k] = (odd[k] + odd[k].over_i()) * math.sqrt(0.5) if is_between else odd[k]
         odd[k] = odd[k].over_i() if quarters else odd[k]
-    return [*map(Pair.plus, even, odd), *map(Pair.minus, even, odd)]
+    return [*map(operator.add, even, odd), *map(operator.sub, even, odd)]
 
 
 def _odd_butterfly(x: Sequence[Pair]) -> list[Pair]:
     count, half = len(x), range(1, len(x) // 2 + 1)
-    sums, differences = [x[j].plus(x[-j]) for j in half], [x[j].minus(x[-j]) for j in half]
-    found = [functools.reduce(Pair.plus, sums, x[0])] * count
+    sums, differences = [x[j] + x[-j] for j in half], [x[j] - x[-j] for j in half]
+    found = [functools.reduce(operator.add, sums, x[0])] * count
     for k in half:
         angles = [math.tau * j * k / count for j in half]
-        even = functools.reduce(Pair.plus, map(Pair.scaled, sums, map(math.cos, angles)), x[0])
-        odd = functools.reduce(Pair.plus, map(Pair.scaled, differences, map(math.sin, angles))).over_i()
-        found[k], found[-k] = even.plus(odd), even.minus(odd)
+        even = functools.reduce(operator.add, map(operator.mul, sums, map(math.cos, angles)), x[0])
+        odd = functools.reduce(operator.add, map(operator.mul, differences, map(math.sin, angles))).over_i()
+        found[k], found[-k] = even + odd, even - odd
     return found
 
 
@@ -158,28 +158,26 @@ class Stockham:
             source, target, angle = here.moved(outer * done), there.moved(outer * done * radix), outer * done * 2
             for inner in code.range(0, done):
                 for k, value in enumerate(_butterfly([source[apart * r + inner] for r in range(radix)])):
-                    target[done * k + inner] = value.times(self.half_root(angle * k)) if k else value
+                    target[done * k + inner] = value * self.half_root(angle * k) if k else value
 
     def _any_pass(self, radix: Register, left: Register, done: Register) -> None:
         """For an odd radix. Points k and -k share their sums."""
         code, here, there, apart, half = self._code, self.here, self.there, left * done, radix // 2 + 1
-        zero, circle = code.builder.const(0, self._element, self._lanes), self._length * 2
+        zero, circle = Real(code.builder.const(0, self._element, self._lanes)), self._length * 2
         for outer in code.range(0, left):
             for inner in code.range(0, done):
                 source, target = here.moved(outer * done + inner), there.moved(outer * done * radix + inner)
                 for r in code.range(1, half):
                     a, b = source[apart * r], source[apart * (radix - r)]
-                    source[apart * r], source[apart * (radix - r)] = a.plus(b), a.minus(b)
+                    source[apart * r], source[apart * (radix - r)] = a + b, a - b
                 for k in code.range(0, half):
-                    totals, angle = [code.variable(zero) for _ in range(4)], code.variable(0)
+                    evens, odds, angle = Held(Pair(zero, zero)), Held(Pair(zero, zero)), code.variable(0)
                     for r in code.range(1, half):
                         turned = angle.value + k * apart * 2
                         angle.value = code.builder.select(turned < circle, turned, turned - circle)
                         cosine, sine = self.half_root(angle.value)
-                        terms = *source[apart * r].scaled(cosine), *source[apart * (radix - r)].scaled(sine)
-                        for total, term in zip(totals, terms):
-                            total.value = (Real(total.value) + term).register
-                    sums = [Real(total.value) for total in totals]
-                    even, odd = Pair(*sums[:2]).plus(source[0]), Pair(*sums[2:]).over_i()
-                    for place, value in (((radix - k) % radix, even.plus(odd)), (k, even.minus(odd))):
-                        target[done * place] = value.times(self.half_root(outer * done * 2 * place))
+                        evens.value += source[apart * r] * cosine
+                        odds.value += source[apart * (radix - r)] * sine
+                    even, odd = evens.value + source[0], odds.value.over_i()
+                    for place, value in (((radix - k) % radix, even + odd), (k, even - odd)):
+                        target[done * place] = value * self.half_root(outer * done * 2 * place)

@@ -6,7 +6,7 @@ from ...core.fourier import PIECE_LANES, Mode
 from ...core.spec import Spec
 from ..builder import Register, bytes_of, unravel
 from .butterflies import Points, Stockham, as_double, folded, root, unfolded
-from .reals import Pair, Real
+from .reals import Held, Pair, Real
 from .routine import Array, Code, Routine
 from .tiles import Range
 
@@ -151,36 +151,28 @@ class _Step:
         with code.when(self._is(Mode.TWIDDLED)):
             here = stockham.here
             for k in code.range(1, count):
-                here[k] = here[k].times(root(place * as_double(k), self.period, self.element))
+                here[k] = here[k] * root(place * as_double(k), self.period, self.element)
         out.write_all(self.builder.select(self._is(Mode.UNFOLDED), count + 1, count), stockham.here, self._as_written)
 
     def _each_element(self, x: _Block, other: _Block, out: _Block, place: Real) -> None:
-        code, zero = self.code, self.builder.const(0, self.element, self.lanes)
-        factor, value = ([code.variable(zero) for _ in range(2)] for _ in range(2))
-
-        def held(variables: list) -> Pair:
-            return Pair(*(Real(variable.value) for variable in variables))
-
-        def hold(variables: list, pair: Pair) -> None:
-            for variable, part in zip(variables, pair):
-                variable.value = part.register
-
+        code, zero = self.code, Real(self.builder.const(0, self.element, self.lanes))
+        factor, value = Held(Pair(zero, zero)), Held(Pair(zero, zero))
         with code.when(self._is(Mode.CHIRP, Mode.CHIRPED, Mode.UNFOLD, Mode.FOLD)):
             near = place.where(place.compare("olt", self.span * 0.5), self.span - place)
-            hold(factor, root((near * near).where(self.mode < Mode.UNFOLD, place), self.period, self.element))
+            factor.value = root((near * near).where(self.mode < Mode.UNFOLD, place), self.period, self.element)
         for point in code.range(0, self.points):
-            hold(value, held(factor))
+            value.value = factor.value
             with code.when(~self._is(Mode.ZERO, Mode.CHIRP)):
-                hold(value, self._as_read(x.read(point)))
+                value.value = self._as_read(x.read(point))
             with code.when(self._is(Mode.CHIRPED)):
-                hold(value, held(value).times(held(factor)))
+                value.value *= factor.value
             with code.when(self._is(Mode.PRODUCT, Mode.UNFOLD, Mode.FOLD)):
-                a, b = held(value), self._as_read(other.read(point))
+                a, b = value.value, self._as_read(other.read(point))
                 with code.when(self._is(Mode.PRODUCT)):
-                    hold(value, a.times(b))
+                    value.value = a * b
                 with code.when(~self._is(Mode.PRODUCT)):
-                    hold(value, folded(a, b, held(factor)).scaled(self.sign.like(1).where(self._is(Mode.FOLD), 0.5)))
-            out.write(point, self._as_written(held(value)))
+                    value.value = folded(a, b, factor.value) * self.sign.like(1).where(self._is(Mode.FOLD), 0.5)
+            out.write(point, self._as_written(value.value))
 
 
 class CpuFourier(Routine):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from ..builder import Register
+from .routine import Variable
 
 
 class Real:
@@ -12,6 +14,21 @@ class Real:
 
     def __init__(self, register: Register) -> None:
         self.register = register
+
+    @classmethod
+    def of(cls, parts: Sequence[Real]) -> Real:
+        return parts[0]
+
+    def __iter__(self) -> Iterator[Real]:
+        """Its parts: so one algorithm serves this and `Pair`."""
+        return iter((self,))
+
+    @property
+    def real(self) -> Real:
+        return self
+
+    def conj(self) -> Real:
+        return self
 
     def like(self, value: Real | float) -> Real:
         return value if isinstance(value, Real) else Real(self.register.builder.const(value, self.register.element))
@@ -55,27 +72,70 @@ class Real:
         return Real(self.register.cast("arith.extf" if element == "f64" else "arith.truncf", element))
 
 
-class Pair(NamedTuple):
-    """A complex number."""
+class Pair:
+    """A complex number. In arithmetic with a real one, it must be the left operand."""
 
-    real: Real
-    imag: Real
+    def __init__(self, real: Real, imag: Real) -> None:
+        self.real, self.imag = real, imag
 
-    def plus(self, other: Pair) -> Pair:
+    @classmethod
+    def of(cls, parts: Sequence[Real]) -> Self:
+        return cls(*parts)
+
+    def __iter__(self) -> Iterator[Real]:
+        return iter((self.real, self.imag))
+
+    def like(self, value: Real | float) -> Pair:
+        return Pair(self.real.like(value), self.real.like(0))
+
+    def __add__(self, other: Pair) -> Pair:
         return Pair(self.real + other.real, self.imag + other.imag)
 
-    def minus(self, other: Pair) -> Pair:
+    def __sub__(self, other: Pair) -> Pair:
         return Pair(self.real - other.real, self.imag - other.imag)
 
-    def times(self, other: Pair) -> Pair:
+    def __mul__(self, other: Pair | Real | float) -> Pair:
+        if not isinstance(other, Pair):
+            return Pair(self.real * other, self.imag * other)
         (a, b), (c, d) = self, other
         return Pair(a * c - b * d, a * d + b * c)
 
-    def scaled(self, factor: Real | float) -> Pair:
-        return Pair(self.real * factor, self.imag * factor)
+    def __truediv__(self, other: Pair | Real) -> Pair:
+        """The divisor is scaled first, so that its square cannot overflow."""
+        if not isinstance(other, Pair):
+            return Pair(self.real / other, self.imag / other)
+        unit = other / abs(other)
+        return self * unit.conj() / (unit * other.conj()).real
+
+    def __abs__(self) -> Real:
+        """The sum of the parts' sizes, by which LAPACK picks pivots."""
+        return abs(self.real) + abs(self.imag)
 
     def conj(self) -> Pair:
         return Pair(self.real, -self.imag)
 
     def over_i(self) -> Pair:
         return Pair(self.imag, -self.real)
+
+    def where(self, condition: Register, otherwise: Pair | float) -> Pair:
+        other = otherwise if isinstance(otherwise, Pair) else self.like(otherwise)
+        return Pair(self.real.where(condition, other.real), self.imag.where(condition, other.imag))
+
+    def spread(self, lanes: int) -> Pair:
+        return Pair(self.real.spread(lanes), self.imag.spread(lanes))
+
+
+class Held:
+    """A `Real` or a `Pair` that loops and branches may set."""
+
+    def __init__(self, first: Real | Pair) -> None:
+        self._kind, self._parts = type(first), [Variable(part.register) for part in first]
+
+    @property
+    def value(self) -> Any:
+        return self._kind.of([Real(part.value) for part in self._parts])
+
+    @value.setter
+    def value(self, new: Real | Pair) -> None:
+        for variable, part in zip(self._parts, new, strict=True):
+            variable.value = part.register
