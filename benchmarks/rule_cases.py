@@ -30,6 +30,10 @@ UNTIMED = {
     "_amp_update_scale_": "it updates one number",
     "_convert_weight_to_int4pack_for_cpu": "it runs once, as a model is quantised",
     "_nested_tensor_from_mask": "its result only stands for a nested tensor, within an encoder",
+    "complex polar _fft_c2c _fft_r2c _fft_c2r linalg_cholesky_ex cholesky cholesky_solve _cholesky_solve_helper "
+    "cholesky_inverse linalg_lu_factor_ex linalg_lu lu_unpack linalg_lu_solve _linalg_solve_ex linalg_inv_ex "
+    "_linalg_det _linalg_slogdet linalg_solve_triangular triangular_solve geqrf linalg_qr ormqr "
+    "linalg_householder_product linalg_matrix_exp _linalg_check_errors": "algebra.py times it",
 }
 
 

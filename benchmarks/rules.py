@@ -5,7 +5,7 @@ import copy
 import itertools
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +30,21 @@ _COMPARED = {"_embedding_bag": 1, "_embedding_bag_forward_only": 1, "mkldnn_rnn_
 _COMPARED |= {"_ctc_loss": 1, "sort": 1, "mode": 1, "topk": 1, "kthvalue": 1, "median": 1, "nanmedian": 1}
 
 
-def rows(pattern: str, timed: set[Any]) -> Iterator[tuple[str, str, Call]]:
-    """The name, group and call of each row whose forward op matches. Adds their ops to `timed`."""
+Rows = Callable[[str], Iterator[tuple[str, str, Call]]]
+
+
+def rows(pattern: str) -> Iterator[tuple[str, str, Call]]:
+    """The name, group and call of each row whose forward op matches. Of all rows, it then says what they leave out."""
+    timed = set()
     for case in rule_cases.cases():
         for name, call in rule_cases.calls(case) if re.search(pattern, case.name) else ():
             timed.add(call.op)
             yield name, "contiguous", call
             if (other := rule_cases.strided(call)) is not None:
                 yield f"{name}, strided", "strided", other
+    if not pattern:
+        print(*(f"no row for {names}: {reason}" for names, reason in rule_cases.UNTIMED.items()), sep="\n")
+        print(f"other rules without a row: {', '.join(rule_cases.unreached(timed)) or 'none'}")
 
 
 def _outcome(call: Call) -> Any:
@@ -92,8 +99,8 @@ def measure(trials: Sequence[Trial], rounds: int) -> list[Row]:
     return [row | trial.time(rounds) if rounds and not trial.fallback else row for trial, row in zip(trials, checked)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def _main(description: str, rows: Rows, floor: float) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("match", nargs="?", default="", help="a regular expression for the names of forward ops")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=positive, default=torch.get_num_threads())
@@ -107,9 +114,9 @@ def main() -> None:
         parser.error(f"{args.match!r} is not a regular expression: {error}")
     outputs = Outputs(None if args.compile_only else args.json, None)
     torch.set_num_threads(args.threads)
-    backend, timed = eager_iree.EagerModeIREELinalgOnTensorsBackend(args.device), set[Any]()
+    backend = eager_iree.EagerModeIREELinalgOnTensorsBackend(args.device)
     with torch.no_grad(), eager_iree.options(strict=True, fuse=False):
-        trials, found = (Trial(*row, backend) for row in rows(args.match, timed)), list[Row]()
+        trials, found = (Trial(*row, backend) for row in rows(args.match)), list[Row]()
         while batch := list(itertools.islice(trials, _BATCH)):
             found += measure(batch, 0 if args.compile_only else args.rounds)
     if not found:
@@ -118,19 +125,20 @@ def main() -> None:
         outputs.save(machine(args.device), found)
         print(report.table(machine(args.device), found))
         slow = sorted((report.speed_up(row), row["name"]) for row in found if "iree" in row)
-        slow = [(ratio, name) for ratio, name in slow if ratio < FLOOR]
-        print(f"{len(slow)} rows under {FLOOR}", *(f"  {ratio:.2f} {name}" for ratio, name in slow), sep="\n")
-    if not args.match:
-        print(*(f"no row for {names}: {reason}" for names, reason in rule_cases.UNTIMED.items()), sep="\n")
-        print(f"other rules without a row: {', '.join(rule_cases.unreached(timed)) or 'none'}")
+        slow = [(ratio, name) for ratio, name in slow if ratio < floor]
+        print(f"{len(slow)} rows under {floor}", *(f"  {ratio:.2f} {name}" for ratio, name in slow), sep="\n")
     failures = [f"{row['name']} fell back" for row in found if "fallback" in row]
     failures += [f"{row['name']} differs by {row['error']:.1e}" for row in found if row.get("error", 0) > TOLERANCE]
     if failures:
         sys.exit("\n".join(failures))
 
 
-if __name__ == "__main__":
+def run(description: str, rows: Rows, floor: float) -> None:
     try:
-        main()
+        _main(description, rows, floor)
     except eager_iree.EagerIREEError as error:
         sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    run(__doc__, rows, FLOOR)

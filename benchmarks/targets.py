@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from algebra_cases import GROUPS
+
 from eager_iree.bench.cases import STANDARD
 from eager_iree.bench.report import hardware, markdown, mean_speed_up, printable, speed_up
 from eager_iree.bench.results import Row, load
@@ -16,6 +18,7 @@ from eager_iree.errors import EagerIREEError
 # What is measured, its value, and its bound.
 Target = tuple[str, float, str, float]
 
+_FILES = ("ops.json", "rules.json", "algebra.json", "models.json", "processes.json")
 _ENGINES = ("onnxruntime", "openvino")
 _HOLDS = {"≥": operator.ge, "≤": operator.le}
 
@@ -97,6 +100,13 @@ def rule_targets(rows: list[Row]) -> Iterator[Target]:
     yield "Rows of rules that were not timed", len(rows) - len(timed), "≤", 0
 
 
+def algebra_targets(rows: list[Row]) -> Iterator[Target]:
+    _require(rows, [name for table in GROUPS.values() for name in table], "iree", "algebra.json")
+    every = f"All {len(rows)} rows of complex numbers, FFTs and solvers"
+    yield f"{every}: mean speed-up", mean_speed_up(rows), "≥", 0.7
+    yield f"{every}: lowest speed-up", _lowest(rows), "≥", 0.33
+
+
 def process_targets(results: dict) -> Iterator[Target]:
     first, runs = results["first_results"], results["footprints"]
     for mode, label in (("iree", "op by op"), ("fused", "fused")):
@@ -136,15 +146,16 @@ def _processes(path: Path) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("directory", type=Path, help="with ops.json, rules.json, models.json and processes.json")
+    parser.add_argument("directory", type=Path, help=f"with {', '.join(_FILES)}")
     parser.add_argument("--before", type=Path, metavar="FILE", help="an earlier processes.json from this machine")
     args = parser.parse_args()
-    for name in ("ops.json", "rules.json", "models.json", "processes.json"):
+    for name in _FILES:
         if not (args.directory / name).is_file():
             parser.error(f"{args.directory / name} is missing: docs/benchmarks.md has the command that saves it")
     ops, models = load(args.directory / "ops.json"), load(args.directory / "models.json")
     processes = _processes(args.directory / "processes.json")
     targets = [*op_targets(ops.rows), *rule_targets(load(args.directory / "rules.json").rows)]
+    targets += algebra_targets(load(args.directory / "algebra.json").rows)
     targets += [*model_targets(models.rows), *peer_targets(models.rows), *process_targets(processes)]
     if args.before:
         targets += regression_targets(processes, _processes(args.before))

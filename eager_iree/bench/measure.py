@@ -59,8 +59,8 @@ def relative_error(actual: Any, expected: Any) -> float:
     worst = 0.0
     tensors = ([x for x in flatten(side) if isinstance(x, torch.Tensor)] for side in (actual, expected))
     for ours, theirs in zip(*tensors, strict=True):
-        ours = torch.empty(ours.shape, dtype=torch.float64).copy_(ours.detach())
-        theirs = theirs.detach().cpu().double()
+        wide = torch.complex128 if theirs.is_complex() else torch.float64
+        ours, theirs = torch.empty(ours.shape, dtype=wide).copy_(ours.detach()), theirs.detach().cpu().to(wide)
         if ours.shape != theirs.shape:
             return float("inf")
         if theirs.numel():

@@ -300,6 +300,8 @@ class _Builder:
         attr: tuple = ()
         if op == "expand" or (op == "cast" and dtypes.stored(dtype) == dtypes.stored(value.args[0].dtype)):
             return args[0]
+        if op == "where" and args[1] == args[2]:  # torch-mlir would fold it, and get the rank wrong.
+            return args[1]
         if op == "scalar":
             attr = (len(self.values),)
             self.values.append((value.attr, dtypes.stored(dtype)))

@@ -6,13 +6,15 @@ A panel has no more columns than rows. Its first operand is the panel, and its l
 import math
 from collections.abc import Sequence
 
-from ...core.panels import MOST_WIDTH
+from ...core.panels import DIVIDING_ROWS, MOST_WIDTH
 from ...core.spec import Spec
 from ..builder import Register
 from .matrices import Matrix, Number, as_int32
 from .reals import Held, Real
 from .routine import Array, Code, Routine
 from .tiles import Range
+
+_LEAST_NORMAL = {"f32": 2.0**-126, "f64": 2.0**-1022}
 
 
 class _Factoring(Routine):
@@ -71,8 +73,12 @@ class CpuLu(_Factoring):
         for k in code.range(0, columns):
             u[k, j] = moved = a[chosen, k]
             a[chosen, k], a[j, k] = a[j, k], moved
-        with code.when(abs(pivot).compare("une", 0)):
+        is_last = (rows < DIVIDING_ROWS + 1) & rows.eq(j + 2)
+        divides = is_last | abs(pivot).compare("olt", _LEAST_NORMAL[a.array.element])
+        with code.when(divides & abs(pivot).compare("une", 0)):
             a.change(j, j + 1, rows, lambda x: x / pivot)
+        with code.when(~divides):
+            a.change(j, j + 1, rows, lambda x: x * (pivot.like(1) / pivot))
         u.eliminate(j, j + 1, columns, lambda k: a[j, k])
         for k in code.range(j + 1, columns):
             a[j, k] = u[k, j]

@@ -15,12 +15,12 @@ Number = Any
 class Matrix:
     """An array of (row, column), and then of parts if the routine has the option "complex".
 
-    Vectors run down its columns, which must then be contiguous and padded.
+    Vectors run down its columns, which must then be contiguous and padded. With the option "scalar" they have one lane.
     """
 
     def __init__(self, code: Code, array: Array) -> None:
         self.code, self.builder, self.array, self.is_complex = code, code.builder, array, "complex" in code.options
-        self.lanes = PADDED_ROWS * 4 // bytes_of(array.element)
+        self.lanes = 1 if "scalar" in code.options else PADDED_ROWS * 4 // bytes_of(array.element)
         zero = Real(self.builder.const(0, array.element))
         self.zero: Number = Pair(zero, zero) if self.is_complex else zero
 
@@ -64,10 +64,13 @@ class Matrix:
     def eliminate(
         self, column: Register, first: Register, stop: Register, factor: Callable[[Register], Number]
     ) -> None:
-        """From row `first` on, takes each earlier column k, times `factor(k)`, from this one."""
+        """From row `first` on, takes each earlier column k, times `factor(k)`, from this one.
+
+        Products are rounded, as in LAPACK's plain loops, so that a singular matrix leaves the same exact zeros.
+        """
         code, lanes = self.code, self.lanes
         start, end = first - first % lanes, stop.ceil_div(lanes) * lanes
-        for count in (2, 1) if self.is_complex else (6, 2, 1):
+        for count in (1,) if lanes == 1 else (2, 1) if self.is_complex else (6, 2, 1):
             last = end - (end - start) % (count * lanes)
             for top in code.range(start, last, count * lanes):
                 rows = [top + i * lanes for i in range(count)]
@@ -75,7 +78,7 @@ class Matrix:
                 for k in code.range(0, column):
                     scale = factor(k)
                     for row, total in zip(rows, totals):
-                        total.value -= self.vector(row, k) * scale
+                        total.value -= (self.vector(row, k) * scale).rounded()
                 totals[0].value = self.vector(top, column).where(self.numbers(top) < as_int32(first), totals[0].value)
                 for row, total in zip(rows, totals):
                     self.put(row, column, total.value)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from ..builder import Register
+from .rounding import rounded
 from .routine import Variable
 
 
@@ -53,6 +54,10 @@ class Real:
 
     def __abs__(self) -> Real:
         return self.apply("math.absf")
+
+    def rounded(self) -> Real:
+        """A product that no sum may be contracted with."""
+        return Real(rounded("arith.mulf", self.register))
 
     def sqrt(self) -> Real:
         return self.apply("math.sqrt")
@@ -113,6 +118,9 @@ class Pair:
 
     def conj(self) -> Pair:
         return Pair(self.real, -self.imag)
+
+    def rounded(self) -> Pair:
+        return Pair(self.real.rounded(), self.imag.rounded())
 
     def over_i(self) -> Pair:
         return Pair(self.imag, -self.real)

@@ -17,7 +17,6 @@ from .workspace import (
     identity,
     one,
     refuse,
-    run,
 )
 
 
@@ -25,9 +24,7 @@ def _factor_panel(a: Workspace, columns: slice) -> None:
     """A pivot that is not positive stays on the diagonal."""
     rows = slice(columns.start, None)
     if has_routines():
-        panel = a.writable(rows, columns)
-        run("cholesky", panel.shape, [], [panel])
-        return
+        return a.factor("cholesky", columns)
     for j in range(columns.start, columns.stop - 1):
         lower, right = slice(j + 1, None), slice(j + 1, columns.stop)
         a[lower, right] -= a[lower, one(j)] * (adjoint(a[right, one(j)]) / parts(a[one(j), one(j)])[0])

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core import strides as st
+from ...core.panels import DIVIDING_ROWS
 from ...graph.expr import Expr, arange, const, grid, where
 from ...graph.pairs import Complex, choose, like, parts
 from .. import context
 from ..complex import functions
 from ..complex.reductions import product
 from ..registry import aten, rule
-from .triangular import ALL, pieces, solve, solve_block
+from .triangular import pieces, solve, solve_block
 from .workspace import (
+    ALL,
     Matrices,
     Workspace,
     adjoint,
@@ -77,24 +79,29 @@ def _swap_rows(x: Workspace, columns: slice, pivots: Expr, first: int = 0, undo:
     x[:, columns] = old.take(matrix, source, column).transpose().copy().transpose()
 
 
+def _size(x: Matrices) -> Expr:
+    """By which LAPACK picks pivots."""
+    return functools.reduce(Expr.__add__, map(Expr.abs, parts(x)))
+
+
 def _factor_panel(a: Workspace, pivots: Workspace, columns: slice) -> None:
     """Rows are swapped within the panel alone."""
     origin, rows = columns.start + 1, slice(columns.start, None)
     if context.has_routines():
-        panel = a.writable(rows, columns)
-        run("lu", (*panel.shape, origin), [], [panel, pivots.writable(columns, ALL)])
-        return
+        return a.factor("lu", columns, pivots, origin)
     panel = a[rows, columns]
     matrix, row, column = grid(panel.shape)
     for j in range(panel.shape[2]):
-        size = functools.reduce(Expr.__add__, map(Expr.abs, parts(part(panel, ALL, one(j)))))
+        size = _size(part(panel, ALL, one(j)))
         size = where(row < j, -1, where(size.isnan(), math.inf, size))
         first = where(size.eq(size.max(1)), row, panel.shape[1]).min(1)
         pivots[one(columns.start + j), :] = (first + origin).to(torch.int32)
         chosen = pivots[one(columns.start + j), :] - origin
         source, pivot = _swapped(row, j, chosen), panel.take(matrix, chosen, j)
         old, scaled = panel.take(matrix, source, column), panel.take(matrix, source, j)
-        scaled = choose(pivot.eq(like(pivot, 0)), scaled, scaled / pivot)
+        # As in the routine. Numbers are arguments, so this is one kernel.
+        limit = math.inf if j + 2 == panel.shape[1] <= DIVIDING_ROWS else torch.finfo(size.dtype).tiny
+        scaled = choose(_size(pivot) < limit, choose(_size(pivot).eq(0), scaled, scaled / pivot), scaled * (1 / pivot))
         new = choose(column.eq(j), scaled, old - scaled * panel.take(matrix, chosen, column))
         panel = choose((row > j) & (column >= j), new, old).transpose().copy().transpose()
     a[rows, columns] = panel

@@ -5,8 +5,9 @@ from ...graph.pairs import choose, conj, like, parts, squared_size
 from ..context import has_routines, result
 from ..floats import with_sign_of
 from ..registry import aten, rule
-from .triangular import ALL, solve
+from .triangular import solve
 from .workspace import (
+    ALL,
     Matrices,
     Workspace,
     adjoint,
@@ -17,7 +18,6 @@ from .workspace import (
     one,
     part,
     product,
-    run,
     unit_lower,
 )
 
@@ -36,9 +36,7 @@ def _reflection(x: Matrices) -> tuple[Matrices, Matrices]:
 
 def _factor_panel(a: Workspace, taus: Workspace, columns: slice) -> None:
     if has_routines():
-        panel = a.writable(slice(columns.start, None), columns)
-        run("qr", panel.shape, [], [panel, taus.writable(columns, ALL)])
-        return
+        return a.factor("qr", columns, taus)
     for j in range(columns.start, columns.stop):
         rows, right = slice(j, None), slice(j + 1, columns.stop)
         a[rows, one(j)], taus[one(j), :] = _reflection(a[rows, one(j)].copy())

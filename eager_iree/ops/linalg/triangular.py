@@ -4,9 +4,7 @@ from ...core import strides as st
 from ...core.panels import PIECE_COLUMNS
 from ..context import has_routines
 from ..registry import aten, rule
-from .workspace import Matrices, Workspace, batched, blocks, diagonal, one, part, run, stored
-
-ALL = slice(None)
+from .workspace import ALL, Matrices, Workspace, batched, blocks, diagonal, one, part, run, stored
 
 
 def pieces(x: Matrices) -> int:

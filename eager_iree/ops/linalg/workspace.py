@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...core.panels import MOST_WIDTH, PADDED_ROWS
+from ...core.panels import LEAST_VECTOR_ROWS, MOST_WIDTH, PADDED_ROWS
 from ...graph import pairs
 from ...graph.expr import Expr, arange, where
 from ...graph.nodes import Buffer, Place
@@ -15,6 +15,7 @@ from ...graph.routines import run_routine
 from .. import context
 from ..registry import Unsupported
 
+ALL = slice(None)
 # An `Expr` or a `Complex`, of (matrix, row, column).
 Matrices = Any
 
@@ -35,9 +36,10 @@ class Workspace:
         if not context.is_tuned():
             raise Unsupported("torch-mlir has no lowering for it")
         self.shape, self._parts, rows = tuple(shape), len(pairs.parts(like)), shape[1]
-        self._height = rows + -rows % PADDED_ROWS if padded and context.has_routines() else rows
-        is_aliasing = padded and rows and self._height % _ALIASING_ROWS == 0
-        self._stride = self._height + 2 * PADDED_ROWS * bool(is_aliasing)
+        self._is_padded = padded and context.has_routines() and rows >= LEAST_VECTOR_ROWS
+        self._height = rows + -rows % PADDED_ROWS if self._is_padded else rows
+        is_aliasing = self._is_padded and self._height % _ALIASING_ROWS == 0
+        self._stride = self._height + 2 * PADDED_ROWS * is_aliasing
         self._buffer = Buffer(shape[0] * self._stride * shape[2] * self._parts, pairs.parts(like)[0].dtype)
 
     @classmethod
@@ -68,6 +70,12 @@ class Workspace:
         """Of the part itself, each element of `value` may read only its own."""
         self.writable(*at).assign(value)
 
+    def factor(self, routine: str, columns: slice, found: "Workspace | None" = None, *numbers: int) -> None:
+        """Runs a routine on the panel of these columns. `found` takes a number for each."""
+        outputs = [self.writable(slice(columns.start, None), columns)]
+        outputs += [found.writable(columns, ALL)] if found else []
+        run(routine, (*outputs[0].shape, *numbers), [], outputs, *([] if self._is_padded else ["scalar"]))
+
     def subtract(self, rows: slice, columns: slice, a: Matrices, b: Matrices) -> None:
         if 0 not in a.shape + b.shape:
             self[rows, columns] = self[rows, columns] - product(a, b)
@@ -88,9 +96,11 @@ def one(index: int) -> slice:
     return slice(index, index + 1)
 
 
-def run(name: str, sizes: Sequence[int], inputs: Sequence[Matrices], outputs: Sequence[Matrices]) -> None:
+def run(
+    name: str, sizes: Sequence[int], inputs: Sequence[Matrices], outputs: Sequence[Matrices], *options: str
+) -> None:
     """Runs one of the solvers' routines."""
-    options = ["complex"] if isinstance(outputs[0], Complex) else []
+    options += ("complex",) if isinstance(outputs[0], Complex) else ()
     if 0 not in outputs[0].shape:
         run_routine(name, sizes, [x.realize() for x in inputs], [x.realize() for x in outputs], *options)
 
