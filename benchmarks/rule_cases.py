@@ -97,6 +97,10 @@ def _bytes(*shape: int) -> Tensor:
     return (ints(255, *shape) - 127).to(torch.int8)
 
 
+def _float8(*shape: int) -> Tensor:
+    return f(*shape).to(torch.float8_e4m3fn)
+
+
 def _statistics() -> tuple:
     return f(*IMAGE), f(32), f(32), f(32), unit(32)
 
@@ -266,6 +270,13 @@ TABLE: dict[str, Callable[[], tuple]] = {
     "unique_consecutive": lambda: (ints(3, *FLAT), True, True),
     "unique_dim unique_dim_consecutive": lambda: (ints(8, 8192, 3), 0),
     "histogram.bins_tensor": lambda: (f(), torch.linspace(-3, 3, 65)),
+    "_histogramdd_bin_edges _histogramdd_from_bin_cts": lambda: (f(65536, 3), [16] * 3),
+    "_histogramdd_from_bin_tensors": lambda: (f(65536, 3), [torch.linspace(-3, 3, 17)] * 3),
+    "hash_tensor": lambda: (ints(1 << 20), [-1]),
+    "_scaled_mm": lambda: (_float8(512, 768), _float8(768, 768).T, f(1), f(1), None, None, torch.float32),
+    "_scaled_mm_v2": lambda: (
+        _float8(512, 768), _float8(768, 768).T, [f(1)], [0], [0], [f(1)], [0], [0], None, torch.float32,
+    ),
     "repeat_interleave.Tensor": lambda: (ints(16, 32768),),
     # Compaction, gathers and scatters
     "nonzero": lambda: (mask(512, 768),),
@@ -495,7 +506,7 @@ def _backward_calls(call: Call) -> list[Call]:
 
 
 # Forward ops whose backward op has another name.
-_STEMS = {"_batch_norm_with_update": "batch_norm"}
+_STEMS = {"_batch_norm_with_update": "batch_norm", "segment_reduce": "_segment_reduce"}
 
 
 def _has_backward(op: Op) -> bool:

@@ -394,6 +394,11 @@ def is_held_only_by_python(tensor: torch.Tensor) -> bool:
     return tensor._use_count() == 1  # type: ignore[attr-defined]
 
 
+def storage_users(tensor: torch.Tensor) -> int:
+    """A count that rises with each tensor on this one's storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def exchange(first: torch.Tensor, second: torch.Tensor) -> None:
     """Each object becomes the other tensor. Unlike `swap_tensors`, it does not mind weak references."""
     torch._C._swap_tensor_impl(first, second)

@@ -139,7 +139,7 @@ class Device(Protocol):
     def upload(self, flat: torch.Tensor) -> Array: ...
 
     def borrow(self, flat: torch.Tensor) -> Array | None:
-        """An array over a tensor's own memory, if there can be one. Call it through `Loans`."""
+        """An array over a tensor's own memory, if there can be one. If the tensor has another user, see `Loans`."""
 
     def download(self, array: Array, start: int, stop: int) -> torch.Tensor:
         """A uint8 tensor that owns a copy of this range of bytes."""

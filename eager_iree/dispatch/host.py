@@ -1,4 +1,4 @@
-"""Runs an op in PyTorch on copies of its operands: the fallback, random numbers, and error messages.
+"""Runs an op in PyTorch: the fallback, random numbers, and error messages.
 
 Callers finish the queue first.
 """
@@ -21,7 +21,7 @@ from ..core.storage import Layout, Storage, meta_of
 from ..counters import counters
 from ..errors import FallbackWarning, UnsupportedOpError
 from ..lowering.call import Signature, flatten, substitute
-from .transfer import byte_range, flat_span, read_bytes, to_device, view_bytes, write_bytes
+from .transfer import byte_range, flat_span, lend_bytes, read_bytes, to_device, view_bytes, write_bytes
 from .wrapper import DeviceTensor, new_tensor, rebind
 
 _ALIGNMENT = 16
@@ -42,8 +42,14 @@ def _copy_start(starts: Sequence[int]) -> int:
 class Mirror:
     """Host copies of device tensors, which share memory where the originals do."""
 
-    def __init__(self, values: Any, written: Sequence[Any] = (), overwritten: bool = False) -> None:
-        """The tensors `written` may be resized. If they are to be `overwritten`, they need not be downloaded."""
+    def __init__(
+        self, values: Any, written: Sequence[Any] = (), overwritten: bool = False, lends: bool = False
+    ) -> None:
+        """The tensors `written` may be resized. If they are to be `overwritten`, they need not be downloaded.
+
+        One that `lends` copies only those, if the device's memory is the host's, and results keep their memory.
+        """
+        self._lends = lends
         unread = written if overwritten else ()
         tensors = {id(x): x for x in flatten(values) if isinstance(x, DeviceTensor)}
         self._groups: dict[Storage, list[DeviceTensor]] = {}
@@ -56,11 +62,15 @@ class Mirror:
             start = _copy_start(starts)
             ends = [first + t._view.layout.nbytes for first, t in zip(starts, group) if t.numel()]
             stop = max(ends, default=start)
+            extent = group[0]._view.layout.device, storage, start, stop
+            is_written = any(tensor is x for tensor in group for x in written)
             if len(group) == 1 and group[0].nbytes == stop - start and any(group[0] is x for x in unread):
                 data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+            elif is_written or not lends or (lent := lend_bytes(*extent)) is None:
+                data = read_bytes(*extent)
             else:
-                data = read_bytes(group[0]._view.layout.device, storage, start, stop)
-            if any(tensor is x for tensor in group for x in written) and not data.untyped_storage().resizable():
+                data = lent
+            if is_written and not data.untyped_storage().resizable():
                 data = data.clone()
             self._ranges[storage] = start, data
             for first, tensor in zip(starts, group):
@@ -68,6 +78,10 @@ class Mirror:
                 copy = self._copies[id(tensor)] = view_bytes(data, layout, first - start)
                 if layout.lazy is not None:
                     internals.set_lazy_flags(copy, *layout.lazy)
+        self._users = self._count_users()
+
+    def _count_users(self) -> int:
+        return sum(internals.storage_users(data) for _, data in self._ranges.values()) if self._lends else 0
 
     def on_host(self, values: Any) -> Any:
         return substitute(values, lambda value: self._copies.get(id(value), value))
@@ -91,18 +105,24 @@ class Mirror:
         originals = {id(self._copies.get(id(x), x)): x for x in flatten(arguments) if isinstance(x, torch.Tensor)}
         owners = {id(data.untyped_storage()): (storage, start) for storage, (start, data) in self._ranges.items()}
 
+        is_shared = self._count_users() > self._users
+        taken = {id(x.untyped_storage()) for x in flatten(arguments) if is_plain(x)}
+
         def convert(value: Any) -> Any:
             if not isinstance(value, torch.Tensor) or id(value) in originals:
                 return originals.get(id(value), value)
             if not is_strided_cpu(value) or internals.has_own_dispatch(value):
-                return value
+                # A sparse tensor may have been made around an operand's memory.
+                return value.clone() if is_shared and not internals.has_own_dispatch(value) else value
             if internals.is_zero_tensor(value):
                 value = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
             if value.numel() and id(value.untyped_storage()) in owners:
                 storage, start = owners[id(value.untyped_storage())]
                 offset = start // value.dtype.itemsize + int(value.storage_offset())
                 return new_tensor(storage, Layout.like(device, value), offset)
-            return to_device(device, value)
+            is_new = id(value.untyped_storage()) not in taken
+            taken.add(id(value.untyped_storage()))
+            return to_device(device, value, given_up=self._lends and is_new)
 
         return substitute(results, convert)
 
@@ -118,7 +138,9 @@ def run_on_host(
     """With `overwrites`, the op does not read what it writes. `on_success` runs before anything changes."""
     written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved(), internals.resolving_lazy_views():
-        mirror = Mirror((args, kwargs), written, overwrites)
+        # Another library's op may keep its operands or its results. So may an op that writes a sparse tensor.
+        lends = signature.op.namespace == "aten" and all(isinstance(x, DeviceTensor) or is_plain(x) for x in written)
+        mirror = Mirror((args, kwargs), written, overwrites, lends)
         host_args, host_kwargs = mirror.on_host((args, kwargs))
         results = interrupts.interruptible(lambda: signature.op(*host_args, **host_kwargs))
         on_success(results)

@@ -15,24 +15,17 @@ import numpy as np
 import torch
 
 from ..compat import torch as internals
-from ..core.device import Array, Device
+from ..core.device import Device
 from ..core.storage import Storage, View, usable
 from ..errors import EagerIREEError
 from ..lowering.call import Signature, flatten
 from .queue import queue
+from .transfer import Lease
 from .wrapper import DeviceTensor
 
 active: weakref.WeakSet[Share] = weakref.WeakSet()
 # Copies whose address has been given out. It must stay valid for as long as the storage lives.
 _addressed: weakref.WeakKeyDictionary[Storage, np.ndarray] = weakref.WeakKeyDictionary()
-
-
-class _Lease:
-    """Bytes for NumPy. While this lives, the host may use them, and the device does not reuse them."""
-
-    def __init__(self, array: Array, memory: np.ndarray) -> None:
-        self.array, self.memory = array, memory
-        self.__array_interface__ = memory.__array_interface__
 
 
 class Share:
@@ -46,7 +39,7 @@ class Share:
         self.device, self.needed = device, 0
         self.handle: Callable[[], torch.UntypedStorage | None] = lambda: None
         self.between_processes: torch.UntypedStorage | None = None
-        self._leases: set[weakref.ref[_Lease]] = set()
+        self._leases: set[weakref.ref[Lease]] = set()
         self._show(storage)
 
     def _show(self, storage: Storage) -> None:
@@ -74,7 +67,7 @@ class Share:
         return bool(self._leases) or self.between_processes is not None or len(self.memory) < self.needed
 
     def lend_bytes(self) -> np.ndarray:
-        lease = _Lease(self._array, self.memory)
+        lease = Lease(self._array, self.memory)
         self._leases.add(weakref.ref(lease, self._leases.discard))
         return np.asarray(lease)
 

@@ -1,11 +1,20 @@
 """Moves storages between the host and a device. It never waits for the queue."""
 
+import numpy as np
 import torch
 
 from ..core import strides as st
-from ..core.device import Device
+from ..core.device import Array, Device
 from ..core.storage import Layout, Storage, note_write, usable
 from .wrapper import DeviceTensor, new_tensor
+
+
+class Lease:
+    """Bytes for NumPy. While this lives, the host may use them, and the device does not reuse them."""
+
+    def __init__(self, array: Array, memory: np.ndarray) -> None:
+        self.array, self.memory = array, memory
+        self.__array_interface__ = memory.__array_interface__
 
 
 def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
@@ -24,10 +33,22 @@ def flat_span(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(window)
 
 
-def to_device(device: Device, tensor: torch.Tensor) -> DeviceTensor:
-    """A device tensor with a plain tensor's values and strides."""
+def to_device(device: Device, tensor: torch.Tensor, given_up: bool = False) -> DeviceTensor:
+    """A device tensor with a plain tensor's values and strides; and with its memory, if that is `given_up`."""
     flat = flat_span(tensor)
-    return new_tensor(Storage(flat.nbytes, device.upload(flat)), Layout.like(device, tensor))
+    array = device.borrow(flat) if given_up and flat.nbytes else None
+    return new_tensor(
+        Storage(flat.nbytes, device.upload(flat) if array is None else array), Layout.like(device, tensor)
+    )
+
+
+def lend_bytes(device: Device, storage: Storage, start: int, stop: int) -> torch.Tensor | None:
+    """A uint8 tensor over this range of a storage itself, if the host can address that."""
+    memory = device.host_memory(usable(storage.data)) if stop > start and storage.exported is None else None
+    if memory is None:
+        return None
+    device.synchronize()
+    return torch.from_numpy(np.asarray(Lease(storage.data, memory[start:stop])))
 
 
 def read_bytes(device: Device, storage: Storage, start: int, stop: int) -> torch.Tensor:

@@ -384,6 +384,11 @@ def _histogram(m: Miniature) -> None:
     m.cut(Place("bins 0 1", keep=1))
 
 
+@_shrinks("_histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors")
+def _points(m: Miniature) -> None:
+    _cut_dimensions(m, "self weight", range(len(m["self"]) - 1))
+
+
 @_shrinks("linspace logspace")
 def _spaced(m: Miniature) -> None:
     m.cut(Place("steps 0"))

@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Any
+
 import torch
 
 from ..core.spec import Number
@@ -75,6 +77,25 @@ def linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
 def addr(added: Expr, a: Expr, b: Expr, beta: Number, alpha: Number) -> Expr:
     added, a, b = (x.to(result().dtype) for x in (added, a, b))
     return _blend(added, a.unsqueeze(1) * b, *_in_dtype(beta, alpha))
+
+
+def _float8_product(a: Expr, b: Expr, scale_a: Expr, scale_b: Expr, bias: Expr | None) -> Expr:
+    """A scale is one number, or one for each row of `a` or column of `b`."""
+    product = expr.matmul(a.widen() * scale_a.reshape(-1, 1), b.widen() * scale_b.reshape(1, -1))
+    return product if bias is None else product + bias.reshape(1, -1)
+
+
+@rule(aten._scaled_mm, any_size=True)
+def scaled_mm(a: Expr, b: Expr, scale_a: Expr, scale_b: Expr, bias: Any, scale: Any, dtype: Any, fast: bool) -> Expr:
+    product = _float8_product(a, b, scale_a, scale_b, bias)
+    is_scaled = scale is not None and result().dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    return product * (1 / scale.reshape()) if is_scaled else product
+
+
+@rule(aten._scaled_mm_v2, any_size=True)
+def scaled_mm_by_recipes(a: Expr, b: Expr, *settings: Any) -> Expr:
+    scales_a, _, _, scales_b, _, _, bias, *_ = settings
+    return _float8_product(a, b, scales_a[0], scales_b[0], bias) if a.shape[1] else expr.full((), 0, torch.float32)
 
 
 @rule(aten.linalg_cross)

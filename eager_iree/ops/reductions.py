@@ -8,6 +8,7 @@ import torch
 
 from ..core import strides as st
 from ..graph.expr import Dims, Expr, arange, concatenate, const, full, grid, lift, where
+from ..graph.pairs import F, choose
 from ..graph.routines import dense_rows, run_routine
 from .context import has_routines, result
 from .elementary import log1p, power
@@ -114,6 +115,22 @@ def doubling_scan(state: Sequence[Expr], dim: int, merge: Callable[..., Sequence
         merged = merge(*(take_along(part, dim, back.maximum(0)) for part in state), *state)
         state = [where(back < 0, old, new).copy() for old, new in zip(state, merged)]
     return state
+
+
+def halving_fold(x: F, merge: Callable[[F, F], F]) -> F:
+    """Reduces the last dimension to one element by any associative `merge`. Each launch halves the length."""
+    while (length := x.shape[-1]) > 1:
+        *at, place = grid((*x.shape[:-1], (length + 1) // 2))
+        first, second = x.take(*at, place * 2), x.take(*at, (place * 2 + 1).minimum(length - 1))
+        x = choose(place * 2 + 1 < length, merge(first, second), first).copy()
+    return x
+
+
+@rule(aten.hash_tensor, any_size=True)
+def xor_of_bits(x: Expr, dim: Dims, keepdim: bool, mode: int) -> Expr:
+    dims, words = x.dims(dim), x.to(torch.float64).bits(torch.int64) if x.is_float else x.to(torch.int64)
+    rows = words.permute(*(d for d in range(x.ndim) if d not in dims), *dims).reshape(math.prod(result().shape), -1)
+    return halving_fold(rows, Expr.__xor__) if rows.numel() else full((), 0, torch.int64)
 
 
 def _along_rows(

@@ -28,7 +28,7 @@ def test_float32(start):
     assert not surprises(every(51, start, "float32"), "float32", 4, FORMS)
 
 
-@pytest.mark.parametrize("column", ["int64", "bool", "bfloat16", "float64", "gradients"])
+@pytest.mark.parametrize("column", ["int64", "bool", "bfloat16", "float64", "complex64", "gradients"])
 def test_other_columns(column):
     assert not surprises(every(41, 7, column), column, 2, ())
 
@@ -83,5 +83,5 @@ def test_comparison_sees_a_spoiled_result(spoil):
 
 
 def test_listed_fallback_that_runs_on_iree_is_a_surprise():
-    assert surprise("fft.fft", "float32", "iree", "") and surprise("add", "float32", "fallback", "")
-    assert not surprise("fft.fft", "float32", "fallback", "")
+    assert surprise("linalg.svd", "float32", "iree", "") and surprise("add", "float32", "fallback", "")
+    assert not surprise("linalg.svd", "float32", "fallback", "")

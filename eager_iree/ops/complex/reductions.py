@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...graph.expr import Dims, Expr, concatenate, grid, where
-from ...graph.pairs import Complex, choose, each_part, matmul
+from ...graph.expr import Dims, Expr, arange, concatenate, where
+from ...graph.pairs import Complex, each_part, matmul
 from .. import context, reductions
+from ..floats import is_finite
+from ..indexing import take_along
 from ..moments import wide_moments
 from ..registry import Unsupported, aten, for_complex
 from . import functions as f
@@ -21,14 +23,10 @@ def _accumulated(z: Expr | Complex) -> Complex:
 
 
 def product(z: Complex) -> Complex:
-    """Along the last dimension, which it keeps. Each launch halves the length."""
+    """Along the last dimension, which it keeps."""
     if not z.shape[-1]:
         return Complex.of(1, z.real.dtype).expand((*z.shape[:-1], 1))
-    while (length := z.shape[-1]) > 1:
-        *at, place = grid((*z.shape[:-1], (length + 1) // 2))
-        first, second = z.take(*at, place * 2), z.take(*at, (place * 2 + 1).minimum(length - 1))
-        z = choose(place * 2 + 1 < length, first * second, first).copy()
-    return z
+    return reductions.halving_fold(z, Complex.__mul__)
 
 
 @for_complex(aten.prod)
@@ -46,7 +44,21 @@ def _scanned(z: Complex, dim: int, merge: Callable[[Complex, Complex], Complex])
 
 
 for_complex(aten.cumprod)(lambda x, dim, dtype: _scanned(_accumulated(x), dim, Complex.__mul__))
-for_complex(aten.logcumsumexp, aten._logcumsumexp)(lambda x, dim: _scanned(_accumulated(x), dim, f.log_add_exp))
+
+
+@for_complex(aten.logcumsumexp, aten._logcumsumexp)
+def logcumsumexp(x: Complex, dim: int) -> Complex:
+    """Added in order, each total takes the branch of the larger of the last total and the new term."""
+    z = _accumulated(x)
+    total = _scanned(z, dim, f.log_add_exp)
+    if not z.ndim:
+        return total
+    place = arange(z.shape[dim], dim, z.ndim)
+    last = total.map(lambda part: take_along(part, dim, (place - 1).maximum(0)))
+    restarts = place.eq(0) | (z.real >= last.real)
+    turns = ((where(restarts, z.imag, last.imag) - total.imag) / math.tau).round()
+    turns = reductions.doubling_scan([restarts, turns], dim, lambda a, m, b, n: [a | b, where(b, n, m + n)])[1]
+    return Complex(total.real, total.imag + where(is_finite(turns), turns, 0) * math.tau)
 
 
 @for_complex(aten.logsumexp)

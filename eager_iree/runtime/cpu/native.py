@@ -44,8 +44,8 @@ class _Bytes:
         self.__array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
 
 
-class _PooledBlock(memory.Block):
-    """A block of the core's pool. Most are never seen by NumPy or IREE, so their objects are made on demand."""
+class _CoreBlock(memory.Block):
+    """A block that the core knows. Most are never seen by NumPy or IREE, so their objects are made on demand."""
 
     def __init__(self, driver: "NativeCpuDriver", handle: Handle) -> None:
         self._driver, self.handle = driver, handle
@@ -69,7 +69,7 @@ class NativeCpuDriver(CpuDriver):
             memory.LARGE, memory.LARGER_CLASSES, memory.SLACK_BYTES, memory.MAX_IDLE_BYTES, memory.SLACK
         )
         core.configure_ring(SCRATCH_BYTES, _openmp_pause())
-        Storage.array_over = lambda handle, nbytes: BlockArray(self, _PooledBlock(self, handle), (nbytes,), torch.uint8)
+        Storage.array_over = lambda handle, nbytes: BlockArray(self, _CoreBlock(self, handle), (nbytes,), torch.uint8)
         atexit.register(self.synchronize)
 
     def synchronize(self) -> None:
@@ -83,7 +83,7 @@ class NativeCpuDriver(CpuDriver):
         handle = self.core.take_block(min(nbytes, 1 << 63), for_host)
         if handle is None:
             raise self.out_of_memory(nbytes)
-        return BlockArray(self, _PooledBlock(self, handle), (count,), dtype)
+        return BlockArray(self, _CoreBlock(self, handle), (count,), dtype)
 
     def allocator(self, count: int, dtype: torch.dtype) -> Callable[[], BlockArray]:
         return functools.partial(self._array, count, dtype, False)
@@ -94,6 +94,11 @@ class NativeCpuDriver(CpuDriver):
         array.size = size
         array.block.host[: len(data)] = data
         return array
+
+    def borrow(self, data: np.ndarray, dtype: torch.dtype) -> BlockArray:
+        block = _CoreBlock(self, self.core.foreign_block(data.ctypes.data, data))
+        block.size = len(data)
+        return BlockArray(self, block, (len(data) // dtype.itemsize,), dtype)
 
     def _address(self, module: bytes, symbol: str) -> int:
         if (module, symbol) not in self._addresses:
@@ -116,8 +121,6 @@ class NativeCpuDriver(CpuDriver):
             return self.native_launch(module, symbol, spec, grids(threads)[0], range(len(spec.bindings)))
 
         def launch(arrays: Sequence[BlockArray]) -> None:
-            blocks = [array.block for array in arrays]
-            handles = [block.handle or self.core.foreign_block(block.address, block) for block in blocks]
-            prepared(thread_count()).issue(handles)
+            prepared(thread_count()).issue([array.block.handle for array in arrays])
 
         return launch
