@@ -29,6 +29,21 @@ def assert_matches_eager(function, *args, device=None, **tolerances):
             torch.testing.assert_close(eager_iree.unwrap(after), reference, equal_nan=True, **tolerances)
 
 
+def assert_as_accurate(function, *args, device=None):
+    """Against float64, each result may be off by four times as much as eager's is, or else by a rounding."""
+
+    def results(move):
+        found = eager_iree.unwrap(function(*map(move, args)))
+        return [found] if torch.is_tensor(found) else found
+
+    exact = results(lambda x: x.to(torch.promote_types(x.dtype, torch.float64)))
+    for ours, eager, truth in zip(
+        results(lambda x: eager_iree.wrap(x, device)), results(torch.clone), exact, strict=True
+    ):
+        assert (ours.shape, ours.dtype, _strides(ours)) == (eager.shape, eager.dtype, _strides(eager))
+        assert (ours - truth).norm() <= max(4 * (eager - truth).norm(), torch.finfo(eager.dtype).eps * truth.norm())
+
+
 def _strides(value):
     if isinstance(value, torch.Tensor):
         return [stride for size, stride in zip(value.shape, value.stride()) if size > 1] if value.numel() else []
@@ -39,7 +54,7 @@ def with_gradients(function):
     """Makes `function` also return the gradient of its first result for each floating-point argument."""
 
     def run(*args):
-        inputs = [x.requires_grad_() for x in args if isinstance(x, torch.Tensor) and x.is_floating_point()]
+        inputs = [x.requires_grad_() for x in args if torch.is_tensor(x) and (x.is_floating_point() or x.is_complex())]
         results = function(*args)
         first = results[0] if isinstance(results, tuple) else results
         return results, torch.autograd.grad(first, inputs, torch.randn(first.shape, dtype=first.dtype))

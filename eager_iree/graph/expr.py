@@ -298,7 +298,7 @@ class Expr(Value):
 
     def _reduce_rows(self, kind: str, anchor: Anchor) -> Expr:
         if self.dtype is torch.uint64 and kind in ("max", "min"):
-            return _signed_order(_signed_order(self)._reduce_rows(kind, anchor)).to(self.dtype)
+            return signed_order(signed_order(self)._reduce_rows(kind, anchor)).to(self.dtype)
         if self.anchor is not None and self.anchor.kind == "attention":
             return Expr("reduce", self.dtype, anchor.row_shape, (self,), kind, self.anchor)
         if 0 in self.shape:
@@ -462,7 +462,7 @@ def _promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
     return torch.promote_types(a, b)
 
 
-def _signed_order(x: Expr) -> Expr:
+def signed_order(x: Expr) -> Expr:
     """Takes uint64 to int64 of the same order."""
     return x.to(torch.int64) ^ const(-(1 << 63), torch.int64)
 
@@ -498,7 +498,7 @@ def _divide(a: Operand, b: Operand) -> Expr:
 def _compare(op: str, a: Operand, b: Operand) -> Expr:
     left, right = _unify(a, b)
     if left.dtype is torch.uint64:
-        left, right = _signed_order(left), _signed_order(right)
+        left, right = signed_order(left), signed_order(right)
     return Expr.apply(op, torch.bool, left, right)
 
 

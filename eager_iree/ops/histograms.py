@@ -12,17 +12,18 @@ from .registry import Unsupported, aten, composite
 
 @composite(aten._histogramdd_from_bin_tensors.default)
 def counts_between(points: Tensor, edges: Sequence[Tensor], weight: Tensor | None, density: bool) -> Tensor:
-    """Along each dimension, two extra bins take the points that are outside."""
-    points, shape = points.reshape(math.prod(points.shape[:-1]), len(edges)), [len(own) + 1 for own in edges]
+    """Along each dimension, an extra first bin takes the points that are outside."""
+    points, shape = points.reshape(math.prod(points.shape[:-1]), len(edges)), [len(own) for own in edges]
     places = None
-    for x, own in zip(points.unbind(1), edges):
-        place = torch.searchsorted(own, x, right=True).masked_fill_(x == own[-1], len(own) - 1)
-        places = place if places is None else place.add_(places, alpha=len(own) + 1)
+    for x, own in zip(points.T.contiguous(), edges):
+        place = torch.searchsorted(own.contiguous(), x, right=True).clamp_max_(len(own) - 1)
+        place *= (x >= own[0]) & (x <= own[-1])
+        places = place if places is None else place.add_(places, alpha=len(own))
     if places is None:
         raise Unsupported("its points have no coordinates")
     weight = points.new_ones(len(points)) if weight is None else weight.reshape(-1)
     counts = points.new_zeros(math.prod(shape)).index_add_(0, places, weight).view(shape)
-    counts = counts[(slice(1, -1),) * len(shape)].clone()
+    counts = counts[(slice(1, None),) * len(shape)].clone()
     if density:
         counts /= counts.sum()
         for dim, own in enumerate(edges):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..graph.expr import Expr, arange, const, full, grid, lift, where
+from ..graph.expr import Expr, arange, const, full, grid, lift, signed_order, where
 from ..graph.routines import dense_rows, run_routine
 from .context import has_routines
 from .indexing import at_least_1d, take_along
@@ -42,7 +42,7 @@ def bisect(low: Expr, high: Expr, longest: int, is_before: Callable[[Expr], Expr
 
 def sort_keys(x: Expr, descending: bool = False) -> Expr:
     """Integers that compare as the elements sort."""
-    keys = x.widen()
+    keys = signed_order(x) if x.dtype is torch.uint64 else x.widen()
     if x.is_float:
         dtype, infinity = _FLOAT_BITS[keys.dtype]
         bits = keys.bits(dtype)

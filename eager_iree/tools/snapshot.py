@@ -54,10 +54,10 @@ def can_repeat(value: Any) -> bool:
 
 
 def widened(value: Any) -> Any:
-    """A floating-point tensor or dtype in float64."""
+    """A floating-point or complex tensor or dtype, in double precision."""
     if isinstance(value, torch.dtype):
-        return torch.float64 if value.is_floating_point else value
-    return value.double() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+        return torch.complex128 if value.is_complex else torch.float64 if value.is_floating_point else value
+    return value.to(widened(value.dtype)) if isinstance(value, torch.Tensor) else value
 
 
 @contextlib.contextmanager
@@ -136,7 +136,7 @@ class Replay(abc.ABC):
         if self._writes or noise is not None:
             args, kwargs = copied((args, kwargs))
         for value in flatten((args, kwargs)) if noise is not None else ():
-            if isinstance(value, torch.Tensor) and value.dtype in (torch.float32, torch.float64):
+            if isinstance(value, torch.Tensor) and value.dtype.to_real() in (torch.float32, torch.float64):
                 flat = transfer.flat_span(value)
                 flat *= 1 + torch.empty_like(flat).normal_(0, 8 * torch.finfo(flat.dtype).eps, generator=noise)
         if wide:

@@ -24,13 +24,13 @@ def test_a_run_gives_a_table_json_and_a_chart(tmp_path, capsys):
 def test_a_scripts_own_ops_are_timed_and_fallbacks_are_not(tmp_path, capsys):
     script = tmp_path / "job.py"
     script.write_text(
-        "import sys, torch\nx = torch.ones(3, int(sys.argv[1]))\nx + x\nx + x\nx[:, ::2] * 2\ntorch.fft.fft(x)"
+        "import sys, torch\nx = torch.ones(3, int(sys.argv[1]))\nx + x\nx + x\nx[:, ::2] * 2\ntorch.linalg.svd(x)"
     )
     assert cli.main([*QUICK, "--warm-only", "--json", str(tmp_path / "run.json"), str(script), "5"]) == 0
     rows = {row["name"]: row for row in results.load(tmp_path / "run.json").rows}
     assert rows["add float32[3x5], float32[3x5]"]["calls"] == 2
     assert "iree" in rows["mul float32[3x3] strided"]
-    assert "not timed: _fft_r2c" in capsys.readouterr().out
+    assert "not timed: _linalg_svd" in capsys.readouterr().out
 
 
 def test_two_runs_are_compared_by_speed_up(tmp_path, capsys):

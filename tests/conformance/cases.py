@@ -105,8 +105,8 @@ def _with_gradients(entry, sample):
         generator = torch.Generator().manual_seed(0)
         seeds = [place(torch.randn(y.shape, generator=generator).to(y.dtype)) for y in results]
         found = torch.autograd.grad(results, inputs, seeds, allow_unused=True) if results else ()
-        # PyTorch differentiates `ormqr` by another formula for any tensor subclass, with other strides.
-        return [gradient.contiguous() for gradient in found] if entry.name == "ormqr" else found
+        # PyTorch differentiates these by other formulas for any tensor subclass, with other strides.
+        return [gradient.contiguous() for gradient in found] if entry.name in ("ormqr", "prod") else found
 
     return call
 

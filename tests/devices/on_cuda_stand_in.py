@@ -47,6 +47,7 @@ def test_semantic_case_agrees_with_eager(name):
 
 def test_a_slice_of_the_sweep():
     names = "addmm argmax cumsum div.trunc_rounding gather index_add log_softmax sqrt tril".split()
+    names += ["fft.rfft", "linalg.solve"]
     verdicts = judge(names, "float32", 2, (), "cuda")
     assert {status for status, _ in verdicts.values()} == {"iree"}, verdicts
 

@@ -6,13 +6,18 @@ import torch
 import eager_iree
 from tests.semantics.runner import CASES, check_case
 
-from .workloads import SMALL_WORKLOADS, load_minilm
+from .workloads import ALGEBRA_WORKLOADS, SMALL_WORKLOADS, load_minilm
 
 
 @pytest.mark.parametrize("workload", SMALL_WORKLOADS, ids=lambda workload: workload.__name__)
 def test_model_equals_eager(gpu, fuse, workload):
     check_case(workload, gpu)
     assert eager_iree.stats().launches > 50
+
+
+@pytest.mark.parametrize("workload", ALGEBRA_WORKLOADS, ids=lambda workload: workload.__name__)
+def test_complex_numbers_transforms_and_solvers(gpu, workload):
+    check_case(workload, gpu)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -59,4 +59,68 @@ def transformer_training(put):
     return _train(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), *data)
 
 
+def whisper_from_audio(put):
+    """Its front end, and its architecture made small."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 97, "d_model": 32, "max_source_positions": 50, "max_target_positions": 16}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+    config = transformers.WhisperConfig(**sizes, **tokens, begin_suppress_tokens=None)
+    filters = torch.tensor(transformers.WhisperFeatureExtractor().mel_filters, dtype=torch.float32)
+    model = put(transformers.WhisperForConditionalGeneration(config).eval())
+    audio, window, filters, prompt = put(
+        (torch.randn(2, 16000), torch.hann_window(400), filters, torch.randint(97, (2, 3)))
+    )
+    power = torch.stft(audio, 400, 160, window=window, return_complex=True)[..., :-1].abs() ** 2
+    levels = (filters.T @ power).clamp(min=1e-10).log10()
+    features = (torch.maximum(levels, levels.max() - 8) + 4) / 4
+    with torch.no_grad():
+        return features, model(features, decoder_input_ids=prompt).logits
+
+
+class _RotaryBlock(nn.Module):
+    """Llama's, with positions as complex numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.RMSNorm(32) for _ in range(2))
+        self.mix, self.out, self.up, self.down = (
+            nn.Linear(*n, False) for n in ((32, 96), (32, 32), (32, 96), (48, 32))
+        )
+        self.register_buffer("angles", torch.outer(torch.arange(9.0), 10000 ** -torch.arange(0, 1, 0.25)))
+
+    def forward(self, x):
+        turns = torch.polar(torch.ones_like(self.angles), self.angles)[:, None]
+        q, k, v = self.mix(self.norms[0](x)).unflatten(-1, (3, 4, 8)).unbind(2)
+        q, k = (torch.view_as_real(torch.view_as_complex(y.unflatten(-1, (4, 2))) * turns).flatten(3) for y in (q, k))
+        attended = F.scaled_dot_product_attention(*(y.transpose(1, 2) for y in (q, k, v)), is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        gate, value = self.up(self.norms[1](x)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * value)
+
+
+def rotary_training(put):
+    model, data = put(_RotaryBlock()), put((torch.randn(2, 9, 32), torch.randint(32, (2, 9))))
+    return _train(model, torch.optim.SGD(model.parameters(), 0.1), *data)
+
+
+def gaussian_fit(put):
+    data, mean, root, floor = put((torch.randn(50, 5) @ torch.randn(5, 5), torch.zeros(5), torch.eye(5), torch.eye(5)))
+    optimizer, losses = torch.optim.SGD([mean.requires_grad_(), root.requires_grad_()], 0.05), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        fitted = torch.distributions.MultivariateNormal(mean, root @ root.T + floor)
+        losses.append(-fitted.log_prob(data).mean())
+        losses[-1].backward()
+        optimizer.step()
+    return (
+        torch.stack(losses).detach(),
+        fitted.precision_matrix.detach(),
+        fitted.entropy().detach(),
+        fitted.sample((3,)),
+    )
+
+
 SMALL_WORKLOADS = [gpt2_generation, mlp_training, transformer_training]
+ALGEBRA_WORKLOADS = [whisper_from_audio, rotary_training, gaussian_fit]

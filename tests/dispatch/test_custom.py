@@ -45,13 +45,13 @@ def test_a_body_and_its_gradient_run_on_the_device(fuse):
     assert_matches_eager(with_gradients(lambda x: ramp(x, 3.0)), torch.randn(3, 4))
     x = wrap(torch.ones(3, 4))
     eager_iree.reset_stats()
-    ramp(x, 3.0)
+    y = ramp(x, 3.0)
     eager_iree.synchronize()
-    assert stats().launches and not stats().bytes_to_host
+    assert stats().launches and not stats().bytes_to_host and y.sum() == 48
 
 
 def test_writes_reach_aliases(fuse):
-    assert_matches_eager(lambda x: (accumulate([x[0], x[2]], x[0]), x._version), torch.randn(3, 4))
+    assert_matches_eager(lambda x: (accumulate([x[0], x[2]], x[0]), x._version > 0), torch.randn(3, 4))
 
 
 @pytest.mark.parametrize("key", ["CPU", "CompositeExplicitAutograd"])

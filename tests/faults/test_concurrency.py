@@ -59,7 +59,7 @@ def test_options_belong_to_their_thread():
         with options(strict=False, fuse=True):
             inside.set()
             leave.wait(300)
-            return torch.fft.rfft(x).tolist()
+            return torch.linalg.svdvals(x[None]).tolist()
 
     (x + x).tolist()
     with ThreadPoolExecutor(1) as threads, options(strict=True, fuse=False):
@@ -67,7 +67,7 @@ def test_options_belong_to_their_thread():
         inside.wait(300)
         try:
             with pytest.raises(eager_iree.UnsupportedOpError):
-                torch.fft.rfft(x)
+                torch.linalg.svdvals(x[None])
             launches = eager_iree.stats().launches
             x + x + x
             assert eager_iree.stats().launches == launches + 2

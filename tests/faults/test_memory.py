@@ -23,7 +23,7 @@ def test_a_dropped_tensor_frees_its_buffer_without_the_cycle_collector(fuse):
         y = (x * 2).t()[1:].tanh()
         y.sum().backward()
         with options(strict=False):
-            torch.fft.rfft(y.detach())
+            torch.linalg.svdvals(y.detach())
         y.data_ptr()
         assert used() > before
 

@@ -180,13 +180,13 @@ def test_a_script_is_saved_and_loaded(device):
 def test_a_fallback_is_counted(device):
     matrix = torch.eye(2) * 2
     with pytest.raises(eager_iree.UnsupportedOpError):
-        torch.linalg.inv(matrix.to(device))
+        torch.linalg.pinv(matrix.to(device))
     with eager_iree.options(strict=False), pytest.warns(eager_iree.FallbackWarning):
-        inverse = torch.linalg.inv(matrix.to(device))
+        inverse = torch.linalg.pinv(matrix.to(device))
         with pytest.raises(NotImplementedError, match="only dense"):
             inverse.to_sparse()
     assert inverse.device == device and inverse.tolist() == [[0.5, 0], [0, 0.5]]
-    assert eager_iree.stats().fallbacks["aten.linalg_inv_ex.default"] == 1
+    assert eager_iree.stats().fallbacks["aten.linalg_pinv.atol_rtol_tensor"] == 1
 
 
 def test_pinned_memory(device):

@@ -35,7 +35,7 @@ def test_training_matches_the_cpu(device, fuse):
 def test_backward_has_its_threads_options_and_errors(device):
     class Inverting(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
-        backward = staticmethod(lambda ctx, grad: torch.linalg.inv(grad))
+        backward = staticmethod(lambda ctx, grad: torch.linalg.pinv(grad))
 
     x, seen = torch.ones(2, 2, requires_grad=True), []
     with pytest.raises(eager_iree.UnsupportedOpError):

@@ -31,7 +31,7 @@ def _same(first, second, with_values):
     (a, a_strides), (b, b_strides) = first, second
     if (a.shape, a.dtype, a_strides) != (b.shape, b.dtype, b_strides):
         return False
-    return not with_values or a.is_meta or a.is_complex() or bool(((a == b) | ((a != a) & (b != b))).all())
+    return not with_values or a.is_meta or bool(((a == b) | ((a != a) & (b != b))).all())
 
 
 def differences(names, column):

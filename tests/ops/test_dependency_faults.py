@@ -89,13 +89,6 @@ def test_any_nonzero_byte_is_true():
     assert eager_iree.wrap(x).view(torch.bool).logical_not().tolist() == [True, False, False, False]
 
 
-def test_complex_numbers_fall_back():
-    x = torch.randn(5, dtype=torch.complex64)
-    with eager_iree.options(strict=False), pytest.warns(eager_iree.FallbackWarning):
-        assert_matches_eager(lambda x: (x + x, x / x, x.abs(), x.exp(), x.sum()), x)
-    assert sum(eager_iree.stats().fallbacks.values()) == 5
-
-
 def test_empty_and_zero_dimensional_operands():
     assert_matches_eager(lambda a, b: (a @ b, a.sum(1), a.mean()), torch.ones(2, 0), torch.ones(0, 3))
     assert_matches_eager(lambda x: (x.argmax(), x.softmax(0), x.log_softmax(0)), torch.tensor(2.5))

@@ -97,6 +97,28 @@ def test_stats_count_work_and_bytes():
     assert stats().ops == stats()["launches"] == 0
 
 
+@pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")
+def test_a_fallback_on_the_cpu_copies_nothing(fuse):
+    plain = torch.randn(30, 20)
+    x, sparse = wrap(plain), plain.T.to_sparse()
+    eager_iree.reset_stats()
+    with options(strict=False):
+        u, values, vh = torch.linalg.svd(x[1:] * 2, full_matrices=False)
+        restored, product = u.mul_(values) @ vh, torch.sparse.mm(sparse, x)
+    eager_iree.synchronize()
+    assert stats().bytes_to_host == stats().bytes_to_device == 0 and len(stats().fallbacks) == 2
+    assert torch.allclose(restored, x[1:] * 2, atol=1e-4) and torch.allclose(product, x.T @ x, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")
+def test_a_sparse_tensor_owns_its_memory():
+    values = wrap(torch.ones(2))
+    with options(strict=False):
+        sparse = torch.sparse_coo_tensor(wrap(torch.tensor([[0, 2]])), values, (3,), check_invariants=False)
+    sparse.add_(torch.ones(3).to_sparse())
+    assert sparse.to_dense().tolist() == [2, 1, 2] and values.tolist() == [1, 1]
+
+
 def test_random_numbers_are_not_fallbacks():
     wrap(torch.ones(3)).normal_()
     assert stats().random_draws == {"aten.normal_.default": 1} and not stats().fallbacks
@@ -119,13 +141,13 @@ def test_ops_that_read_lengths_or_make_other_layouts():
 @pytest.mark.filterwarnings("ignore::eager_iree.FallbackWarning")
 def test_a_fallback_fills_and_resizes_out():
     def case(put):
-        x, ranks, spectrum = put(torch.ones(2, 2)), put(torch.full((3,), 9)), put(torch.zeros(1, dtype=torch.cfloat))
+        x, ranks, spectrum = put(torch.ones(2, 2)), put(torch.full((3,), 9)), put(torch.zeros(1))
         torch.linalg.matrix_rank(x, out=ranks[0])
         torch.linalg.matrix_rank(x, atol=put(torch.tensor(5.0)), out=ranks[1])
         with torch.inference_mode():
             torch.linalg.matrix_rank(x, hermitian=True, out=ranks[2])
         with pytest.warns(UserWarning, match="resized"):
-            torch.fft.rfft(x, out=spectrum)
+            torch.linalg.svdvals(x, out=spectrum)
         return ranks, spectrum
 
     with options(strict=False):

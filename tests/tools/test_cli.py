@@ -52,7 +52,7 @@ if __name__ == "__main__":
 
 FALLING_BACK = """
 import torch
-spectrum = torch.fft.fft(torch.empty(4).uniform_())
+spectrum = torch.linalg.svdvals(torch.empty(2, 2).uniform_())
 """
 
 
@@ -110,7 +110,7 @@ def test_a_fallback_is_reported_with_its_reason_and_line(script, capsys):
     path = script(FALLING_BACK)
     with eager_iree.options(strict=False):
         assert cli.main(["run", path]) == 0
-        assert re.search(rf"aten\._fft_r2c\.default: \w.*\n +1 from {re.escape(path)}:3", capsys.readouterr().err)
+        assert re.search(rf"aten\._linalg_svd\.default: \w.*\n +1 from {re.escape(path)}:3", capsys.readouterr().err)
         assert cli.main(["run", "--strict", path]) == 1
     assert "UnsupportedOpError" in capsys.readouterr().err
 
