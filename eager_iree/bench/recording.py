@@ -28,7 +28,7 @@ def _snapshot(value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype).copy_(value.detach())
 
 
-class _Recorder(internals.TorchDispatchMode):
+class _Recorder(internals.DispatchMode):
     """Keeps the arguments of the first call of each op on each set of shapes."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from torch._ops import OpOverloadPacket as OpPacket
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-__all__ = ["Op", "OpPacket", "TorchDispatchMode", "tree_flatten", "tree_map_only", "tree_unflatten"]
+__all__ = ["Op", "OpPacket", "tree_flatten", "tree_map_only", "tree_unflatten"]
 
 _Key = torch._C.DispatchKey
 
@@ -82,6 +82,14 @@ def tracks_its_views(op: Op) -> bool:
 def explicit_kernel(op: Op) -> Callable[..., Any] | None:
     """A C++ definition of `op` for all devices, in terms of other ops."""
     return _kernel(op, _Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
+
+
+class DispatchMode(TorchDispatchMode):
+    """PyTorch's, except that its first op does not import Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def python_kernel(op: Op) -> Callable[..., Any] | None:

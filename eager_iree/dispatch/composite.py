@@ -18,17 +18,12 @@ from .wrapper import DeviceTensor
 Dispatch = Callable[[Op, Sequence[Any], dict[str, Any], Device], Any]
 
 
-class OnDevice(internals.TorchDispatchMode):
+class OnDevice(internals.DispatchMode):
     """Sends every op to the dispatcher, so that factories and ops on plain tensors run on `device`."""
 
     def __init__(self, dispatch: Dispatch, device: Device) -> None:
         super().__init__()
         self._dispatch, self._device = dispatch, device
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # Otherwise the first op imports Dynamo, which takes seconds.
-        return False
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._dispatch(op, args, kwargs or {}, self._device)

@@ -160,11 +160,6 @@ class Planner:
             return results
         return fall_back(signature, args, kwargs, device, reason)
 
-    def forget(self) -> None:
-        self.plans.clear()
-        self._lowered.clear()
-        teaching.forget_plans()
-
     def plan_for(self, invocation: Invocation) -> Plan:
         key = tuple(invocation.key)
         return self.plans.get(key) or self._remember(key, invocation)

@@ -268,8 +268,7 @@ class Builder:
         if mask is not None:
             wide = offsets if offsets.element == "i64" else offsets.cast("arith.extsi", "i64")
             at, offsets = self.const(0), self.select(mask, wide + at.cast("arith.index_cast", "i64"), 0)
-        items = ", ".join(str(self.load(memory, at + self.index(self.lane(offsets, i)))) for i in range(lanes))
-        found = self.define(f"vector.from_elements {items} : {type_of(element, lanes)}", element, lanes)
+        found = vector_of([self.load(memory, at + self.index(self.lane(offsets, i))) for i in range(lanes)])
         return found if mask is None else self.select(mask, found, self.const(0, element, lanes))
 
     def scatter(self, memory: Memory, at: Register, offsets: Register, value: Register, mask: Register | None) -> None:
@@ -383,6 +382,12 @@ class Builder:
         whole = stop - (stop - start) % lanes
         values = self.loop(start, whole, lanes, lambda i, *rest: body(i, None, *rest), carried)
         return self.branch(whole < stop, lambda: masked(whole, *values), (lambda: values) if values else None, values)
+
+
+def vector_of(scalars: Registers) -> Register:
+    element, lanes = scalars[0].element, len(scalars)
+    text = f"vector.from_elements {', '.join(map(str, scalars))} : {type_of(element, lanes)}"
+    return scalars[0].builder.define(text, element, lanes)
 
 
 def unravel(flat: Register, sizes: Registers) -> list[Register]:

@@ -16,7 +16,7 @@ import torch
 from ..compat import iree_runtime
 from ..core.device import Launcher
 from ..core.elements import ELEMENTS
-from ..core.spec import Grid, Spec
+from ..core.spec import Grid, Number, Spec
 from ..core.target import Target
 from .array import BlockArray
 from .memory import Block, Pool, fitting
@@ -40,9 +40,14 @@ NO_RESULTS = keep_forever(rt.VmVariantList(0))
 
 @functools.lru_cache(maxsize=4096)
 def scalar_packer(spec: Spec) -> struct.Struct:
-    """Packs a launch's scalars and its three tile sizes as the words that its kernel reads. The last is 0."""
-    values = "".join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)
-    return struct.Struct(f"<{spec.geometry_length}q{values}3q8x")
+    return struct.Struct(f"<{spec.geometry_length}q{''.join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)}")
+
+
+def packed_words(spec: Spec, words: Sequence[Number], target: Target) -> bytes:
+    """A launch's scalars and its schedule's words, as its kernel reads them. The CPU's end in a 0."""
+    count = spec.geometry_length + len(spec.value_dtypes)
+    rest = words[count:] if target.is_gpu else (*words[count:], 0)
+    return scalar_packer(spec).pack(*words[:count]) + struct.pack(f"<{len(rest)}q", *rest)
 
 
 def call_arguments(commands: Any, blocks: Sequence[Block], *numbers: int) -> rt.VmVariantList:

@@ -68,7 +68,7 @@ class ProgramRunner:
                 return self._bind_invocation(step, cast(UpstreamKernel, next(kernels)), values)
             if type(step) is Check:
                 return self._checker(step)
-            return device.allocator(step.length, step.dtype) if type(step) is Allocate else device.is_set
+            return device.allocator(step.length, step.dtype) if type(step) is Allocate else lambda: None
 
         bound = [(step, action(step)) for step in self._steps]
         if len(self._bound) >= _MAX_BINDINGS:

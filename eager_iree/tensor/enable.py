@@ -81,11 +81,7 @@ def _stays_on_host(op: Op, args: tuple, kwargs: dict[str, Any], tensors: list[to
     return op.is_view or op is _aten._local_scalar_dense.default
 
 
-class _Ops(Mode, internals.TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first op imports Dynamo.
-
+class _Ops(Mode, internals.DispatchMode):
     @interrupts.held
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

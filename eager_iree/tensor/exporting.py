@@ -50,12 +50,8 @@ def _give_memory(undo: contextlib.ExitStack) -> bool:
     return bool(done)
 
 
-class _HostResults(internals.TorchDispatchMode):
+class _HostResults(internals.DispatchMode):
     """An exporter reads the tensors that it computes, too. So it gets plain ones."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Otherwise the first op imports Dynamo.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (op.is_view or internals.schema(op).is_mutable):

@@ -27,8 +27,7 @@ from ..errors import EagerIREEError
 from ..kernels import table
 from ..kernels.importer import to_torch_dialect
 from ..runtime import observe
-from ..runtime.gpu.driver import packed_words
-from ..runtime.hal import scalar_packer
+from ..runtime.hal import packed_words
 from .comparison import Difference
 from .snapshot import Replay
 
@@ -151,7 +150,7 @@ def _calls(launch: _Issued, symbol: str, target: Target, inputs: list[torch.Tens
     grids = table.grids(spec, launch.scalars, target, 1)
     scratch = [] if grids[0].scratch_bytes is None else [added(bytes(max(8, *(g.scratch_bytes or 0 for g in grids))))]
     for grid in grids:
-        words = added(packed_words(spec, grid.words) if target.is_gpu else scalar_packer(spec).pack(*grid.words))
+        words = added(packed_words(spec, grid.words, target))
         ranges = [x for part in (words, *scratch) for x in (0, inputs[part].nbytes)] if target.is_gpu else []
         numbers = {f"%number{words}_{i}": number for i, number in enumerate([*ranges, grid.groups])}
         buffers = [f"%buffer{number}" for number in (*launch.storages, words, *scratch)]

@@ -73,7 +73,7 @@ left out.
 
 Uninitialised results are compared by metadata. Among equal elements, `sort`, `topk`, `kthvalue` and `mode` may name
 another than eager does.
-The strides of the gradients of `ormqr` and `prod` are not compared: PyTorch uses other formulas for any tensor subclass.
+The gradients of `ormqr` and `prod` may have other strides: PyTorch uses other formulas for any tensor subclass.
 
 ## Entries
 

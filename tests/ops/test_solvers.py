@@ -87,7 +87,7 @@ def test_info_names_the_first_failure_of_each_matrix(form, size):
     for function in (linalg.cholesky_ex, linalg.lu_factor_ex, linalg.inv_ex):
         expected = function(a).info
         assert expected.any() and unwrap(function(wrap(a, form)).info).tolist() == expected.tolist()
-    assert_matches_eager(lambda a: linalg.slogdet(a)[0], a, device=form)
+    assert_matches_eager(lambda a: (linalg.slogdet(a)[0], linalg.cholesky_ex(a[1]).L), a, device=form)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +117,8 @@ def test_huge_tiny_and_unknown_elements(form):
     a = torch.randn(9, 9)
     for scale in (1e30, 1e-30):
         assert_matches_eager(lambda a, scale=scale: linalg.qr(a * scale).R / scale, a, device=form)
+    a[0, 0] = -0.0
+    assert_matches_eager(linalg.qr, a, device=form)
     a[3, 2] = math.nan
     assert unwrap(linalg.det(wrap(a, form))).isnan() and unwrap(linalg.matrix_exp(wrap(a, form))).isnan().all()
 

@@ -121,7 +121,8 @@ class CpuQr(_Factoring):
             for row, inside in a.vectors(j, rows):
                 scaled = (a.vector(row, j) / scale).where(inside, 0)
                 squares.value += (scaled * scaled.conj()).real
-            beta = -(a.fold(squares.value).sqrt() * scale).apply("math.copysign", alpha.real)
+            norm = a.fold(squares.value).sqrt() * scale
+            beta = norm.where(alpha.real.compare("olt", 0), -norm)
             taus[j, 0] = tau = (alpha.like(beta) - alpha) / beta
             a.change(j, j + 1, rows, lambda x: x / (alpha - alpha.like(beta)))
             a[j, j] = alpha.like(1)

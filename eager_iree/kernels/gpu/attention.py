@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from ...core.spec import Geometry, Kind, Spec
 from ...core.target import Gpu
 from ..attention import FEATURE, QUERY, Forward, under
-from ..builder import Register, Registers
+from ..builder import Register, Registers, vector_of
 from ..frame import Frame
 from ..point import Point, combine
 from ..schedule import ceil_div
 from .attention_tiles import AttentionSchedule, ScoreTiles
 from .limits import Dispatch, Option
-from .tiles import quad
 
 _larger, _add = (functools.partial(combine, op) for op in ("arith.maximumf", "arith.addf"))
 
@@ -86,7 +85,7 @@ class _Attention:
         # The weights are spent, so their memory takes each row's peak and total.
         def publish() -> None:
             for row, peak, total in zip(tiles.own_rows(), peaks, totals):
-                tiles.held.store(row, quad([peak, total, peak, total]))
+                tiles.held.store(row, vector_of([peak, total, peak, total]))
 
         def element(point: Point, total: Register) -> None:
             row = tiles.held.load(point.coordinates[QUERY] - corner[0])

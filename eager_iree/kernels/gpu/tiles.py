@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ...core.elements import ELEMENTS
 from ...core.spec import Node, Spec
 from ...core.target import THREADS
-from ..builder import Memory, Register, Registers, bytes_of, type_of
+from ..builder import Memory, Register, Registers, bytes_of, type_of, vector_of
 from ..frame import Frame
 from ..point import combine, widen
 from ..schedule import ceil_div
@@ -82,12 +82,6 @@ def has_quads(sizes: Sequence[int], access: tuple[int, Sequence[int]], dim: int)
     return strides[dim] == 1 and not any(number % QUAD for number in (sizes[dim], offset, *others))
 
 
-def quad(values: Registers) -> Register:
-    element = values[0].element
-    text = f"vector.from_elements {', '.join(map(str, values))} : {type_of(element, QUAD)}"
-    return values[0].builder.define(text, element, QUAD)
-
-
 def lanes(vector: Register) -> list[Register]:
     return [vector.builder.lane(vector, i) for i in range(QUAD)]
 
@@ -152,7 +146,7 @@ class Tiles:
         for j, column in enumerate(self.own_columns()):
             for i in range(0, self.tile.rows, QUAD):
                 at = column * (self.tile.m // QUAD) + self.row + i // QUAD * self.down
-                held.store(at, quad([row[j] for row in values[i : i + QUAD]]))
+                held.store(at, vector_of([row[j] for row in values[i : i + QUAD]]))
 
     def multiply(
         self, left: Operand | Quads, right: Operand, start: Register, stop: Register, sums: Registers
@@ -267,11 +261,11 @@ class _Square:
                 return widen(self.storage.load(at // QUAD), operand.node.dtype)
 
             def one_by_one() -> Registers:
-                loaded = (quad([b.load(self.memory, start + step) for start in self.starts]) for step in steps)
+                loaded = (vector_of([b.load(self.memory, start + step) for start in self.starts]) for step in steps)
                 return [widen(part, operand.node.dtype) for part in loaded]
 
             def along_depth() -> Registers:
-                return list(map(quad, zip(*(lanes(whole(start + steps[0])) for start in self.starts))))
+                return list(map(vector_of, zip(*(lanes(whole(start + steps[0])) for start in self.starts))))
 
             def along_lines() -> Registers:
                 return [whole(self.starts[0] + step) for step in steps]

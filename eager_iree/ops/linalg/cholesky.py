@@ -1,6 +1,6 @@
 """Cholesky's factorisation, and solves with its factor."""
 
-from ...graph.expr import Expr, where
+from ...graph.expr import Expr, grid, where
 from ...graph.pairs import choose, conj, like, parts
 from ..context import has_routines
 from ..registry import aten, rule
@@ -35,13 +35,17 @@ def _factor_panel(a: Workspace, columns: slice) -> None:
 
 @rule(aten.linalg_cholesky_ex, any_size=True, takes_complex=True)
 def cholesky(x: Matrices, upper: bool, check_errors: bool) -> tuple[Matrices, Expr]:
-    a = Workspace.of(batched(adjoint(x) if upper else x), padded=True)
+    """From a pivot that is not positive on, the factor keeps the matrix's own elements."""
+    x = batched(adjoint(x) if upper else x)
+    a = Workspace.of(x, padded=True)
     for columns in blocks(a.shape[2], a.shape[1]):
         rows, done = slice(columns.start, None), slice(columns.start)
         a.subtract(rows, columns, a[rows, done], adjoint(a[columns, done]))
         _factor_panel(a, columns)
-    factor = choose(below(a[:, :]) >= 0, a[:, :], 0)
-    info = first_failure(~(parts(diagonal(a[:, :]))[0] > 0), check_errors)
+    info = first_failure(~(parts(diagonal(a[:, :]))[0] > 0), check_errors).realize()
+    _, row, column = grid(x.shape)
+    is_done = info.eq(0) | (column + 1 < info) | (row < info)
+    factor = choose(below(x) >= 0, choose(is_done, a[:, :], x), 0)
     return adjoint(factor) if upper else factor, info
 
 

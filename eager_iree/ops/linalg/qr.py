@@ -3,7 +3,6 @@
 from ...graph.expr import Expr, where
 from ...graph.pairs import choose, conj, like, parts, squared_size
 from ..context import has_routines, result
-from ..floats import with_sign_of
 from ..registry import aten, rule
 from .triangular import solve
 from .workspace import (
@@ -28,8 +27,8 @@ def _reflection(x: Matrices) -> tuple[Matrices, Matrices]:
     real, *imag = parts(x)
     rest = sum((side.abs() for side in imag), where(is_first, 0, real.abs())).max(1)
     scale = rest.maximum(parts(alpha)[0].abs())
-    beta = -with_sign_of(squared_size(x / scale).sum(1).sqrt() * scale, parts(alpha)[0])
-    beta = where(rest.eq(0), 0, beta).realize()
+    norm = squared_size(x / scale).sum(1).sqrt() * scale
+    beta = where(rest.eq(0), 0, where(parts(alpha)[0] < 0, norm, -norm)).realize()
     column = choose(beta.eq(0), x, choose(is_first, like(x, beta), x / (alpha - beta)))
     return column, choose(beta.ne(0), (like(x, beta) - alpha) / beta, 0)
 

@@ -18,7 +18,7 @@ from ...core.storage import Storage
 from ...native.interface import PATCH_KINDS, Core, Handle, NativeLaunch
 from .. import memory
 from ..array import BlockArray
-from ..hal import Grids, scalar_packer
+from ..hal import Grids, packed_words
 from .driver import CpuDriver, thread_count
 
 # A bit of a Linux process's flags.
@@ -110,7 +110,7 @@ class NativeCpuDriver(CpuDriver):
     def native_launch(
         self, module: bytes, symbol: str, spec: Spec, grid: Grid, slots: Sequence[int], patches: Sequence[Patch] = ()
     ) -> NativeLaunch:
-        words = scalar_packer(spec).pack(*grid.words)
+        words = packed_words(spec, grid.words, self.target)
         numbered = [(position, value, PATCH_KINDS.index(dtype)) for position, value, dtype in patches]
         address = self._address(module, symbol)
         return self.core.Launch(address, grid.groups, thread_count(), grid.microseconds, slots, words, numbered)

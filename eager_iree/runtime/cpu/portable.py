@@ -9,7 +9,7 @@ import numpy as np
 from ...core.device import Launcher, flushes_subnormals
 from ...core.spec import Spec
 from ..array import BlockArray
-from ..hal import NO_RESULTS, Grids, call_arguments, scalar_packer
+from ..hal import NO_RESULTS, Grids, call_arguments, packed_words
 from ..memory import Block
 from .driver import CpuDriver, thread_count, thread_pool
 
@@ -22,7 +22,7 @@ class PortableCpuDriver(CpuDriver):
         @functools.cache
         def prepared(threads: int, flushes: bool) -> tuple[Block, int]:
             (grid,) = grids(threads)
-            words = np.frombuffer(scalar_packer(spec).pack(*grid.words), np.int64).copy()
+            words = np.frombuffer(packed_words(spec, grid.words, self.target), np.int64).copy()
             words[-1] = not flushes
             return self.block_over(words.view(np.uint8)), grid.groups
 

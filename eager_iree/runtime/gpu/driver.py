@@ -3,9 +3,7 @@
 import atexit
 import contextlib
 import ctypes
-import functools
 import os
-import struct
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +13,11 @@ import numpy as np
 import torch
 
 from ...core.device import Launcher
-from ...core.elements import ELEMENTS
-from ...core.spec import Number, Spec, entry_symbol
+from ...core.spec import Spec, entry_symbol
 from ...core.target import Gpu, gpu_target
 from ...errors import CompileError, DeviceUnavailableError, LateIndexError
 from ..array import BlockArray
-from ..hal import Driver, Grids, HalDevice, keep_forever
+from ..hal import Driver, Grids, HalDevice, keep_forever, packed_words, scalar_packer
 from ..memory import Block, Pool, fitting
 from .batch import NUMBERS_BYTES, Dispatch, Function
 from .stream import Activate, GpuStream
@@ -71,17 +68,6 @@ class _GpuBlock(Block):
 
     def __del__(self) -> None:
         self.unused.append((self.buffer, self.ref, self.mapping))
-
-
-@functools.lru_cache(maxsize=4096)
-def _packer(spec: Spec) -> struct.Struct:
-    """Packs a launch's scalars, which its schedule's words follow."""
-    return struct.Struct(f"<{spec.geometry_length}q{''.join(ELEMENTS[dtype].word for dtype in spec.value_dtypes)}")
-
-
-def packed_words(spec: Spec, words: Sequence[Number]) -> bytes:
-    count = spec.geometry_length + len(spec.value_dtypes)
-    return _packer(spec).pack(*words[:count]) + struct.pack(f"<{len(words) - count}q", *words[count:])
 
 
 class GpuDriver(Driver):
@@ -231,10 +217,12 @@ class GpuDriver(Driver):
 
     def launcher(self, module: bytes, symbol: str, spec: Spec, grids: Grids) -> Launcher:
         """An array after the spec's storages is a guard's flag: if that is set, the launch does nothing."""
-        guard_at, written, dispatches = _packer(spec).size, spec.written, []
+        guard_at, written, dispatches = scalar_packer(spec).size, spec.written, []
         for words, groups, _, entry, scratch_bytes in grids(1):
             record = self._function(module, f"record_{entry_symbol(symbol, entry)}")
-            dispatches.append(Dispatch(record, packed_words(spec, words), groups, written, guard_at, scratch_bytes))
+            dispatches.append(
+                Dispatch(record, packed_words(spec, words, self.target), groups, written, guard_at, scratch_bytes)
+            )
         scratch_bytes, storages = max(dispatch.scratch_bytes or 0 for dispatch in dispatches), len(spec.bindings)
         allocate = self.allocator(scratch_bytes, torch.uint8) if scratch_bytes else None
 
