@@ -27,7 +27,7 @@ RUNS: dict[str, tuple[str, str, Any, dict[str, Any] | None]] = {
     "distilgpt2-sampling": ("distilbert/distilgpt2", "CausalLM", STORY, SAMPLING),
     "t5-small": ("google-t5/t5-small", "Seq2SeqLM", f"translate English to German: {STORY} left.", {"num_beams": 3}),
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", "CausalLM", STORY, {}),
-    "whisper-tiny": ("openai/whisper-tiny", "SpeechSeq2Seq", (1, 80, 3000), {"language": "en"}),
+    "whisper-tiny": ("openai/whisper-tiny", "SpeechSeq2Seq", (1, 30 * 16000), {"language": "en"}),
     "resnet-50": ("microsoft/resnet-50", "ImageClassification", (1, 3, 224, 224), None),
     "vit": ("google/vit-base-patch16-224", "ImageClassification", (1, 3, 224, 224), None),
 }
@@ -39,9 +39,19 @@ def kernels_so_far() -> int:
     return stats.compiles + stats.disk_hits
 
 
+def log_mel(audio: torch.Tensor) -> torch.Tensor:
+    """Whisper's front end. Its feature extractor would take the audio to NumPy."""
+    filters = torch.tensor(transformers.WhisperFeatureExtractor().mel_filters, dtype=torch.float32)
+    power = torch.stft(audio, 400, 160, window=torch.hann_window(400), return_complex=True)[..., :-1].abs() ** 2
+    levels = (filters.T @ power).clamp(min=1e-10).log10()
+    return (torch.maximum(levels, levels.max() - 8) + 4) / 4
+
+
 def predict(model: Any, inputs: Any, settings: dict[str, Any] | None) -> tuple[list[Any], torch.Tensor, int]:
     """The tokens or classes, the logits, and how many kernels were first needed after the fourth token."""
     torch.manual_seed(0)
+    if "input_features" in inputs:
+        inputs = {"input_features": log_mel(inputs["input_features"])}
     if settings is None:
         logits = eager_iree.unwrap(model(**inputs).logits)
         return logits.argmax(-1).tolist(), logits, 0
