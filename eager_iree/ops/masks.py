@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import dtypes
 from ..graph.expr import Expr, arange, concatenate, full, where
 from ..graph.routines import dense_rows, run_routine
 from .context import check, has_routines, result_layout
@@ -73,6 +74,8 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not torch.bool:
         raise Unsupported("its mask is not boolean")
     x, mask = torch.broadcast_tensors(x, mask)
+    if x.dtype in dtypes.CODED:  # PyTorch has no `take` for them.
+        return torch.take(x.view(dtypes.stored(x.dtype)), flat_places(mask)).view(x.dtype)
     return torch.take(x, flat_places(mask))
 
 

@@ -118,7 +118,7 @@ def _runs(rows: Tensor, inverse: bool, counts: bool) -> tuple[Tensor, Tensor | N
         starts[1:count] = differs.reshape(count - 1, -1).any(1) if rows.ndim > 1 else differs
     edges = flat_places(starts)
     runs = starts[:count].cumsum(0).sub_(1) if inverse else None
-    return rows.index_select(0, edges[:-1]), runs, edges[1:] - edges[:-1] if counts else None
+    return rows[edges[:-1]], runs, edges[1:] - edges[:-1] if counts else None
 
 
 def _distinct(rows: Tensor, inverse: bool, counts: bool) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -127,8 +127,8 @@ def _distinct(rows: Tensor, inverse: bool, counts: bool) -> tuple[Tensor, Tensor
     else:
         order = torch.arange(len(rows))
         for column in reversed(rows.reshape(len(rows), math.prod(rows.shape[1:])).unbind(1)):
-            order = order.index_select(0, column.index_select(0, order).argsort(stable=True))
-        rows = rows.index_select(0, order)
+            order = order.index_select(0, column[order].argsort(stable=True))
+        rows = rows[order]
     values, runs, lengths = _runs(rows, inverse, counts)
     return values, None if runs is None else torch.empty_like(runs).index_copy_(0, order, runs), lengths
 

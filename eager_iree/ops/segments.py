@@ -42,9 +42,8 @@ class _Segments:
 
     def spread(self, values: Tensor) -> Tensor:
         """Gives each element its segment's value, or zero."""
-        return torch.constant_pad_nd(values, [0, 0] * (values.ndim - self._dim - 1) + [1, 1]).gather(
-            self._dim, self._numbers
-        )
+        margins = [0, 0] * (values.ndim - self._dim - 1) + [1, 1]
+        return torch.constant_pad_nd(values, margins).gather(self._dim, self._numbers)
 
 
 @composite(aten.segment_reduce, data_dependent=True)

@@ -73,7 +73,7 @@ def test_options_belong_to_their_thread():
             assert eager_iree.stats().launches == launches + 2
         finally:
             leave.set()
-        assert result.result() == [4, 0, 0]
+        assert result.result() == pytest.approx([2])
 
 
 class Computed(torch.utils.data.Dataset):

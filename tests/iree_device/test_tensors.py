@@ -186,7 +186,7 @@ def test_a_fallback_is_counted(device):
         with pytest.raises(NotImplementedError, match="only dense"):
             inverse.to_sparse()
     assert inverse.device == device and inverse.tolist() == [[0.5, 0], [0, 0.5]]
-    assert eager_iree.stats().fallbacks["aten.linalg_pinv.atol_rtol_tensor"] == 1
+    assert eager_iree.stats().fallbacks["aten._linalg_svd.default"] == 1
 
 
 def test_pinned_memory(device):

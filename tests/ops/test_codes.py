@@ -30,7 +30,12 @@ def test_every_float8_and_every_tie_between_them(dtype):
 def test_float8_moves_and_scaled_products():
     def compute(a, b, rows, columns):
         product = torch._scaled_mm(a, b.T, rows, columns, out_dtype=torch.float32)
-        return product, torch.cat([a, b])[torch.tensor([17, 2])].T.contiguous().bfloat16(), a == b
+        return (
+            product,
+            torch.cat([a, b])[torch.tensor([17, 2])].T.contiguous().bfloat16(),
+            a == b,
+            a.masked_select(a != b).float(),
+        )
 
     a, b = (torch.randn(16, 32).to(torch.float8_e4m3fn) for _ in range(2))
     assert_matches_eager(compute, a, b, torch.rand(16, 1), torch.rand(1, 16))

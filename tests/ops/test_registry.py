@@ -32,7 +32,7 @@ def test_a_rule_that_calls_an_absent_op_falls_back():
 def test_every_family_imports_without_any_of_its_ops(table, monkeypatch):
     monkeypatch.setattr(registry, "aten", registry._Lenient(types.SimpleNamespace(), "aten"))
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # The modules are imported already.
-        for family in pkgutil.iter_modules(ops.__path__):
-            if family.name != "registry":
-                runpy.run_module(f"eager_iree.ops.{family.name}")
+        for family in pkgutil.walk_packages(ops.__path__, "eager_iree.ops."):
+            if not family.ispkg and family.name != registry.__name__:
+                runpy.run_module(family.name)
     assert torch.ops.aten.add not in table
