@@ -134,12 +134,11 @@ def run_on_host(
     kwargs: Any,
     overwrites: bool = False,
     on_success: Callable[[Any], None] = lambda results: None,
+    lends: bool = False,
 ) -> Any:
     """With `overwrites`, the op does not read what it writes. `on_success` runs before anything changes."""
     written = signature.arguments(signature.written, args, kwargs)
     with internals.unobserved(), internals.resolving_lazy_views():
-        # Another library's op may keep its operands or its results. So may an op that writes a sparse tensor.
-        lends = signature.op.namespace == "aten" and all(isinstance(x, DeviceTensor) or is_plain(x) for x in written)
         mirror = Mirror((args, kwargs), written, overwrites, lends)
         host_args, host_kwargs = mirror.on_host((args, kwargs))
         results = interrupts.interruptible(lambda: signature.op(*host_args, **host_kwargs))
@@ -210,7 +209,10 @@ def fall_back(signature: Signature, device: Device, args: Any, kwargs: Any, reas
         counters.fallback_reasons[name] = reason.splitlines()[0]
         log.info("%s ran in PyTorch: %s", name, reason)
 
-    return run_on_host(signature, device, args, kwargs, on_success=report)
+    # Another library's op may keep its operands or its results. So may an op that writes a sparse tensor.
+    written = signature.arguments(signature.written, args, kwargs)
+    lends = signature.op.namespace == "aten" and all(isinstance(x, DeviceTensor) or is_plain(x) for x in written)
+    return run_on_host(signature, device, args, kwargs, on_success=report, lends=lends)
 
 
 @contextlib.contextmanager

@@ -37,8 +37,9 @@ one that runs on IREE.
 | wrong | A case is further from the float64 result than the tolerance plus four times eager's own error. |
 | skipped | Eager PyTorch cannot run the entry on the CPU. |
 
-*In strict mode* is the share of IREE, view and noise. Entries that compute with random numbers take them from
-PyTorch's generator on the host, as the notes say.
+*In strict mode* is the share of IREE, view and noise. *Of those with tensors* leaves plain and skipped entries out of
+the whole. Entries that compute with random numbers take them from PyTorch's generator on the host, as the notes
+say.
 
 ## The upstream lowering
 
@@ -98,8 +99,18 @@ def summary(records):
     for column, found in _by("column", records).items():
         counts = collections.Counter(record["status"] for record in found)
         strict = counts["iree"] + counts["view"] + counts["noise"]
-        rows.append([column, len(found), f"{strict / len(found):.1%}", *(counts[s] for s in _STATUSES)])
-    return _table(["Column", "Entries", "In strict mode", *(name.strip("*") for name in _STATUSES.values())], rows)
+        shares = (f"{strict / max(len(found) - left, 1):.1%}" for left in (0, counts["plain"] + counts["skipped"]))
+        rows.append([column, len(found), *shares, *(counts[s] for s in _STATUSES)])
+    return _table(
+        [
+            "Column",
+            "Entries",
+            "In strict mode",
+            "Of those with tensors",
+            *(name.strip("*") for name in _STATUSES.values()),
+        ],
+        rows,
+    )
 
 
 def _note(record):
