@@ -88,6 +88,8 @@ def plan(call: Call, description: Description, dispatch: Dispatch) -> Plan:
     """Raises `Unsupported`."""
     signature, results = call.signature, Outputs.of(call, description).results
     op, form = signature.op, functional_form(signature.op)
+    if not signature.returns and not signature.written:  # It only checks values, and a module cannot raise.
+        raise Unsupported(NO_LOWERING)
     for meta in results:
         if meta is not None and (type(meta) is not Meta or meta.dtype not in dtypes.NAMES):
             raise Unsupported(f"modules do not compute in {getattr(meta, 'dtype', 'numbers')}")

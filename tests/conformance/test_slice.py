@@ -59,7 +59,7 @@ def test_results_from_the_host_are_a_surprise(monkeypatch):
 
 
 def test_the_upstream_column_tells_causes_apart():
-    expected = {"softmax": "iree", "cholesky": "fallback", "log10": "uncompiled", "nn.functional.softshrink": "wrong"}
+    expected = {"softmax": "iree", "linalg.inv": "fallback", "log10": "uncompiled", "nn.functional.softshrink": "wrong"}
     verdicts = judge([*expected, "signbit"], "upstream", 2, (), device_for("upstream", "cpu"))
     assert {name: verdicts[name][0] for name in expected} == expected
     assert verdicts["signbit"] == ("iree", "decomposed: aten.signbit.default")
