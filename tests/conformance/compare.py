@@ -61,12 +61,16 @@ def _is_as_accurate(entry, actual, expected, exact, nearby=()):
         return x if isinstance(entry, UnaryUfuncInfo | BinaryUfuncInfo) else x.max()
 
     theirs = size(expected.to(exact.dtype) - exact)
-    # A run that changes half of the digits has crossed a discontinuity, and says nothing about rounding.
-    jump = torch.finfo(expected.dtype).eps ** 0.5 * size(exact)
-    for (narrow, _), (wide, _) in nearby:
-        if narrow.shape == wide.shape == exact.shape:
-            error = size(narrow.to(wide.dtype) - wide)
-            theirs = theirs.maximum(error.where(error.maximum(size(wide - exact)) < jump, 0))
+    runs = [(narrow, wide) for (narrow, _), (wide, _) in nearby if narrow.shape == wide.shape == exact.shape]
+    if len(runs) > 2:
+        errors, half = (
+            torch.stack([size(narrow - wide) for narrow, wide in runs]),
+            torch.finfo(expected.dtype).eps ** 0.5,
+        )
+        moves, ordered = torch.stack([size(wide - exact) for _, wide in runs]), errors.sort(0).values
+        # A discontinuity says nothing about rounding. It changes half of the digits, and its errors repeat.
+        is_noise = (ordered.diff(dim=0) > half * ordered[1:]).all(0)
+        theirs = theirs.maximum(errors.where(is_noise | (errors.maximum(moves) < half * size(exact)), 0).amax(0))
     near = (actual.to(exact.dtype) - exact).abs() <= atol + rtol * exact.abs() + _SLACK * theirs
     return bool(((near & exact.isfinite()) | torch.isclose(actual, expected, rtol, atol, equal_nan=True)).all())
 

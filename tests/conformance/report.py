@@ -70,7 +70,7 @@ Values must be within the default tolerance of `torch.testing.assert_close`. Fai
 eager in float64, and may be off by that tolerance plus four times eager's own error. On an ill-conditioned sample that
 error is a matter of luck. So the last resort is its largest over eight runs with inputs moved by one rounding, each
 against float64 on the same inputs. A run that changes half of a result's digits has met a discontinuity, and is
-left out.
+left out, unless all eight errors differ, as those of rounding do.
 
 Uninitialised results are compared by metadata. Among equal elements, `sort`, `topk`, `kthvalue` and `mode` may name
 another than eager does.

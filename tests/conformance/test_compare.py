@@ -26,6 +26,17 @@ def test_a_lucky_sample_excuses_only_eagers_usual_error(dtype):
     assert differs(lambda x: x * 3, x / 1024, 3e-4)
 
 
+def test_rounding_that_takes_most_digits_is_no_discontinuity():
+    x = torch.ones(3)
+
+    def off_by(*errors):
+        return lambda case: [(snapshot((x + error, x)), snapshot((x.double(), x))) for error in errors]
+
+    assert not differs(torch.clone, x, 0.1, off_by(0.02, 0.05, 0.03, 0.01))
+    assert differs(torch.clone, x, 0.3, off_by(0.02, 0.05, 0.03, 0.01))
+    assert differs(torch.clone, x, 0.1, off_by(0.05, 0.05, 0, 0.05))
+
+
 @pytest.mark.parametrize("entry", ["sum", "floor"])
 def test_a_discontinuity_excuses_nothing(entry):
     def step(x):  # Next to whole numbers, float32 and float64 fall on different sides.
