@@ -110,7 +110,7 @@ def main() -> None:
     print(table(rows), report.printable(f"On {report.hardware(measured_on)}"), sep="\n\n")
     for mode in _OURS:
         print(f"\n{MODES[mode]}\n{report.summary(rows, mode)}")
-    charted = [row for row in rows if ENGINES[0] in row] or rows
+    charted = [row for row in rows if ENGINES.keys() & row] or rows
     outputs.draw(charted, {mode: MODES[mode] for mode in list(MODES)[1:]}, f"Models on {report.hardware(measured_on)}")
     if wrong := [f"{row['name']} ({row['error']:.1e})" for row in rows if row["error"] > row["tolerance"]]:
         sys.exit(f"results differ from PyTorch's: {', '.join(wrong)}")
