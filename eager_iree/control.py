@@ -1,15 +1,23 @@
 """Waiting for pending work, and counting it."""
 
 from . import interrupts
-from .backends.drivers import synchronize_drivers
+from .backends.drivers import lone_cpu, synchronize_drivers
 from .counters import Stats, counters
 from .dispatch import host
 from .dispatch.queue import queue
 
 
-@interrupts.held
 def synchronize() -> None:
     """Finishes all pending work: deferred ops, their compiles, and launches on every device."""
+    # Waiting for the CPU changes no state, and holding signals back would cost more than a small op.
+    if queue.is_finished() and (cpu := lone_cpu()) is not None:
+        cpu.synchronize()
+    else:
+        _finish_everything()
+
+
+@interrupts.held
+def _finish_everything() -> None:
     queue.finish()
     synchronize_drivers()
 

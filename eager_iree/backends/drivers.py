@@ -43,6 +43,11 @@ def has_open_gpu() -> bool:
     return any(driver in _GPU_DRIVERS for driver, _ in list(_drivers))
 
 
+def lone_cpu() -> "Driver | None":
+    """The CPU, if it is the only device that is open."""
+    return _drivers.get((_CPU_DRIVERS[0], 0)) if len(_drivers) == 1 else None
+
+
 def synchronize_drivers() -> None:
     for device in list(_drivers.values()):
         device.synchronize()

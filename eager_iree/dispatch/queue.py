@@ -98,6 +98,10 @@ class Queue:
             self.finish()
         self._uploaded = self._uploaded + nbytes if self.busy else 0
 
+    def is_finished(self) -> bool:
+        """Whether `finish` would neither run nor raise anything."""
+        return not self.busy and settings().error is None and recording.tape.get() is None
+
     def finish(self) -> None:
         recording.refuse()
         if not self.busy:
