@@ -65,7 +65,7 @@ FOURIER: dict[str, Callable[[], Call]] = {
     "fft 1048576": lambda: _call(aten.fft_fft.default, z(1 << 20)),
     "fft 64x1009, prime": lambda: _call(aten.fft_fft.default, z(64, 1009)),
     "fft 100003, prime": lambda: _call(aten.fft_fft.default, z(100003)),
-    "fft 128x1024, complex128": lambda: _call(aten.fft_fft.default, z(128, 1024).cdouble()),
+    "fft 128x1024, complex128": lambda: _call(aten.fft_fft.default, z(128, 1024).to(torch.complex128)),
     "rfft 3000x400": lambda: _call(aten.fft_rfft.default, f(3000, 400)),
     "rfft 128x8192": lambda: _call(aten.fft_rfft.default, f(128, 8192)),
     "rfft 44100": lambda: _call(aten.fft_rfft.default, f(44100)),

@@ -37,13 +37,16 @@ def _int4(k: int, n: int) -> tuple[torch.Tensor, ...]:
     return torch.randint(256, (n, k // 2), dtype=torch.uint8), torch.randn(k // _GROUP, n, 2, dtype=torch.bfloat16)
 
 
+def _float_formats(dtype: torch.dtype) -> dict[str, Format]:
+    name = str(dtype).removeprefix("torch.")
+    return {
+        f"{name}, `linear`": Format(dtype, lambda k, n: (torch.randn(n, k).to(dtype),), F.linear),
+        f"{name}, `mm`": Format(dtype, lambda k, n: (torch.randn(k, n).to(dtype),), torch.mm),
+    }
+
+
 def _formats() -> dict[str, Format]:
-    found = {}
-    for dtype in _TOLERANCES:
-        name = str(dtype).removeprefix("torch.")
-        found[f"{name}, `linear`"] = Format(dtype, lambda k, n, dtype=dtype: (torch.randn(n, k).to(dtype),), F.linear)
-        found[f"{name}, `mm`"] = Format(dtype, lambda k, n, dtype=dtype: (torch.randn(k, n).to(dtype),), torch.mm)
-    return found | {
+    return {name: found for dtype in _TOLERANCES for name, found in _float_formats(dtype).items()} | {
         "int8, `_weight_int8pack_mm`": Format(torch.bfloat16, _int8, torch._weight_int8pack_mm),
         "int8, as torchao multiplies it": Format(torch.bfloat16, _int8, lambda x, w, s: x @ w.t().to(x.dtype) * s),
         "int4, `_weight_int4pack_mm_for_cpu`": Format(

@@ -39,7 +39,7 @@ def onnx_runtime(workload: Workload) -> Step:
 
 def openvino(workload: Workload) -> Step:
     # Importing it sends an event, unless this package cannot be imported.
-    sys.modules["openvino_telemetry"] = None
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     _, path, inputs = _exported(workload)

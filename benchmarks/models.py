@@ -36,9 +36,12 @@ def _race_prompts(runs: dict[str, Step], rounds: int) -> Raced:
     """One call a round, so that all contenders see the same lengths. Every call's tokens are checked."""
     runs = runs | {"repeated": functools.partial(runs["iree"], again=True)}
     results: dict[str, list[torch.Tensor]] = {mode: [] for mode in runs}
+
+    def generate(mode: str) -> None:
+        results[mode].append(runs[mode]())
+
     gc.collect()
-    contenders = {mode: Contender(lambda mode=mode: results[mode].append(runs[mode]())) for mode in runs}
-    return race(contenders, rounds, 0), results
+    return race({mode: Contender(functools.partial(generate, mode)) for mode in runs}, rounds, 0), results
 
 
 def _error_in_bfloat16(twin: Workload, results: dict[str, list[torch.Tensor]]) -> tuple[float, float]:

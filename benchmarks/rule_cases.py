@@ -461,8 +461,8 @@ def _serves(key: Any, op: Op) -> bool:
 @functools.cache
 def cases() -> list[Case]:
     found = []
-    for key, make in TABLE.items():
-        names, colon, variant = key.partition(":")
+    for title, make in TABLE.items():
+        names, colon, variant = title.partition(":")
         found += [Case(_label(op) + (f",{variant}" if colon else ""), op, make) for op in map(_overload, names.split())]
     plain = {case.op for case in found if "," not in case.name}
     for key in registry.registered():

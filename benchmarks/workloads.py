@@ -58,8 +58,8 @@ def _inference(name: str, network: Callable[[int], Network], twin: str | None = 
 
     def build(move: Move, compile: Move, scale: int) -> Step:
         module, inputs = network(scale)
-        module, inputs = compile(move(module.to(dtype))), [move(x) for x in inputs]
-        return torch.no_grad()(lambda: module(*inputs))
+        module, moved = compile(move(module.to(dtype))), [move(x) for x in inputs]
+        return torch.no_grad()(lambda: module(*moved))
 
     return Workload(name, "bfloat16", build, twin=twin) if twin else Workload(name, "encoder", build, network)
 

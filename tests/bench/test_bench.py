@@ -1,11 +1,14 @@
 """The `bench` command's mechanics. No test here looks at how long anything took."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from eager_iree.bench import cli, measure, results
+from tests.support import ROOT
 
 QUICK = ["--rounds", "2"]
 
@@ -83,3 +86,11 @@ def test_lowerings_and_a_users_backend_side_by_side(tmp_path, capsys):
 def test_a_bad_lowering_or_flag_is_refused(words, capsys):
     assert cli.main(words) == 1
     assert words[1].rpartition(":")[2] in capsys.readouterr().err
+
+
+def test_the_benchmark_of_models_gives_json_and_a_chart(tmp_path):
+    saved, chart = tmp_path / "models.json", tmp_path / "models.png"
+    command = [sys.executable, ROOT / "benchmarks" / "models.py", "policy", *QUICK, "--json", saved, "--chart", chart]
+    subprocess.run(command, check=True)
+    (row,) = results.load(saved).rows
+    assert {"torch", "iree", "fused"} <= set(row) and chart.read_bytes().startswith(b"\x89PNG")
