@@ -1,14 +1,13 @@
 """The `bench` command's mechanics. No test here looks at how long anything took."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from eager_iree.bench import cli, measure, results
 from tests.support import ROOT
+from tests.tools.support import run_command
 
 QUICK = ["--rounds", "2"]
 
@@ -90,7 +89,7 @@ def test_a_bad_lowering_or_flag_is_refused(words, capsys):
 
 def test_the_benchmark_of_models_gives_json_and_a_chart(tmp_path):
     saved, chart = tmp_path / "models.json", tmp_path / "models.png"
-    command = [sys.executable, ROOT / "benchmarks" / "models.py", "policy", *QUICK, "--json", saved, "--chart", chart]
-    subprocess.run(command, check=True)
+    done = run_command("python", ROOT / "benchmarks" / "models.py", "policy", *QUICK, "--json", saved, "--chart", chart)
+    assert done.returncode == 0, done.stderr
     (row,) = results.load(saved).rows
     assert {"torch", "iree", "fused"} <= set(row) and chart.read_bytes().startswith(b"\x89PNG")
