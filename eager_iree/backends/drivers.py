@@ -15,6 +15,7 @@ IREE_DEVICE_MAP = {"cpu": "local-task", "vulkan": "vulkan", "cuda": "cuda", "gpu
 # The one CPU device serves both: it runs a launch on the caller's thread, or shares it among `torch.get_num_threads()`.
 _CPU_DRIVERS = ("local-task", "local-sync")
 _GPU_DRIVERS = ("vulkan", "cuda")
+_CPU_KEY = _CPU_DRIVERS[0], 0
 
 _drivers: dict[tuple[str, int], "Driver"] = {}
 
@@ -33,7 +34,7 @@ def open_driver(name: str) -> "Driver":
         )
     with locks.core:
         key = _CPU_DRIVERS[0] if driver in _CPU_DRIVERS else driver, int(index or 0)
-        key = key if recording.disguise() is None else (_CPU_DRIVERS[0], 0)
+        key = key if recording.disguise() is None else _CPU_KEY
         if key not in _drivers:
             _drivers[key] = _open(*key)
         return _drivers[key]
@@ -45,7 +46,7 @@ def has_open_gpu() -> bool:
 
 def lone_cpu() -> "Driver | None":
     """The CPU, if it is the only device that is open."""
-    return _drivers.get((_CPU_DRIVERS[0], 0)) if len(_drivers) == 1 else None
+    return _drivers.get(_CPU_KEY) if len(_drivers) == 1 else None
 
 
 def synchronize_drivers() -> None:
